@@ -6,8 +6,8 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from measure import best_of, mean, milliseconds, print_table, seconds
 
 import qcompiler as qc
-from qcompiler.importer.reader import read_model
 from qcompiler.litert.inputs import seeded_inputs
+from qcompiler.tflite.reader import read_model
 
 
 def inputs_of(path):

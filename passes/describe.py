@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcompiler.importer.records import Node, Subgraph, Tensor
-from qcompiler.passes.lower import INEXACT
+from qcompiler.passes.lowering.lower import INEXACT
 from qcompiler.passes.lowering.rules import FLOATS
 from qcompiler.passes.lowering.table import builtin_lowerings
-from qcompiler.passes.partition import Verdicts
-from qcompiler.passes.support import is_folded
+from qcompiler.passes.tfl.partition import Verdicts
+from qcompiler.passes.tfl.support import is_folded
 from qcompiler.runtime.manifest import Graph, NodeInfo, Partition, TensorInfo
 from qcompiler.runtime.program import Program
+from qcompiler.tflite.records import Node, Subgraph, Tensor
 
 
 def describe_graph(

@@ -18,24 +18,24 @@ from qcompiler.errors import (
     PlanError,
     UnsupportedError,
 )
-from qcompiler.importer.records import Model, Subgraph
-from qcompiler.importer.tfl import import_model, read_subgraph, subgraph_ops
-from qcompiler.passes.emit import Emitter
-from qcompiler.passes.fold import FoldPass
-from qcompiler.passes.graph.ir import EDGES, graphs
-from qcompiler.passes.htp import ValidatePass
-from qcompiler.passes.kernels.layouts import ChooseLayoutsPass
-from qcompiler.passes.lower import LowerPass
-from qcompiler.passes.partition import PartitionPass, Verdicts, read_verdicts
-from qcompiler.passes.placement.draft import Placed
-from qcompiler.passes.program_ir import programs
-from qcompiler.passes.rewrite import EarlyRewritePass
-from qcompiler.passes.search import Strategy, search
+from qcompiler.passes.htp.emit import Emitter
+from qcompiler.passes.htp.placement.builder import Placed
+from qcompiler.passes.htp.program_ir import programs
+from qcompiler.passes.htp.search import Strategy, search
+from qcompiler.passes.htp.stages import ValidatePass
+from qcompiler.passes.htp.validate import validate
+from qcompiler.passes.lowering.lower import LowerPass
+from qcompiler.passes.qhpi.graph.ir import EDGES, graphs
+from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
+from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
-from qcompiler.passes.validate import validate
+from qcompiler.passes.tfl.fold import FoldPass
+from qcompiler.passes.tfl.partition import PartitionPass, Verdicts, read_verdicts
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.program import Program
+from qcompiler.tflite.records import Model, Subgraph
+from qcompiler.tflite.tfl import import_model, read_subgraph, subgraph_ops
 
 IMPORT, EMIT = "import", "emit"
 _ON_TFL: tuple[ModulePass, ...] = (FoldPass(), PartitionPass())

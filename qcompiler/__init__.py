@@ -31,18 +31,18 @@ from qcompiler.version import __version__
 if TYPE_CHECKING:
     from qcompiler.authoring.check import check_package
     from qcompiler.authoring.findings import CheckReport
-    from qcompiler.compiler import compile
-    from qcompiler.context import Context, load
-    from qcompiler.inner import InnerTensor
+    from qcompiler.compiling.compiler import compile
+    from qcompiler.compiling.sweeps import sweep
     from qcompiler.report.comparison import compare
     from qcompiler.report.layouts import draw_layout
     from qcompiler.report.records import Records
     from qcompiler.report.views import Report
-    from qcompiler.summary import Blocker, Fallback, InexactOutput, Summary
-    from qcompiler.sweeps import sweep
-    from qcompiler.tensors import Quantization, TensorSpec
-    from qcompiler.verification.result import Verification
-    from qcompiler.verification.verify import verify
+    from qcompiler.running.context import Context, load
+    from qcompiler.running.inner import InnerTensor
+    from qcompiler.running.summary import Blocker, Fallback, InexactOutput, Summary
+    from qcompiler.running.tensors import Quantization, TensorSpec
+    from qcompiler.verifying.result import Verification
+    from qcompiler.verifying.verify import verify
 
 __all__ = [
     "BlobError",
@@ -84,24 +84,24 @@ __all__ = [
 
 _MODULES = {
     "check_package": "authoring.check",
-    "compile": "compiler",
+    "compile": "compiling.compiler",
     "CheckReport": "authoring.findings",
-    "Blocker": "summary",
-    "Fallback": "summary",
-    "InexactOutput": "summary",
-    "Quantization": "tensors",
+    "Blocker": "running.summary",
+    "Fallback": "running.summary",
+    "InexactOutput": "running.summary",
+    "Quantization": "running.tensors",
     "Records": "report.records",
-    "Context": "context",
-    "load": "context",
+    "Context": "running.context",
+    "load": "running.context",
     "compare": "report.comparison",
     "draw_layout": "report.layouts",
     "Report": "report.views",
-    "Summary": "summary",
-    "sweep": "sweeps",
-    "TensorSpec": "tensors",
-    "InnerTensor": "inner",
-    "Verification": "verification.result",
-    "verify": "verification.verify",
+    "Summary": "running.summary",
+    "sweep": "compiling.sweeps",
+    "TensorSpec": "running.tensors",
+    "InnerTensor": "running.inner",
+    "Verification": "verifying.result",
+    "verify": "verifying.verify",
 }
 
 

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from qcompiler.errors import BlobError
 from qcompiler.qhpi import Array
 from qcompiler.runtime.program import Count, Launch, Memory, Program, Unit
-from qcompiler.runtime.timing import Span, Timeline
+from qcompiler.runtime.timing.simulation import Span, Timeline
 
 FORMAT = "qcompiler-profile"
 FORMAT_VERSION = 1

@@ -16,9 +16,9 @@ MAY_IMPORT = {
     "qcompiler/ops": {"ops", "qhpi"},
     "runtime": {"runtime", "qhpi", "targets"},
     "dialects": {"dialects", "qhpi", "xdsl"},
-    "qcompiler/importer": {"importer", "dialects", "xdsl"},
-    "qcompiler/litert": {"litert", "importer", "runtime", "qhpi", "ai_edge_litert"},
-    "passes": {"passes", "dialects", "importer", "qhpi", "targets", "runtime", "xdsl"},
+    "qcompiler/tflite": {"tflite", "dialects", "xdsl"},
+    "qcompiler/litert": {"litert", "tflite", "runtime", "qhpi", "ai_edge_litert"},
+    "passes": {"passes", "dialects", "tflite", "qhpi", "targets", "runtime", "xdsl"},
 }
 
 

@@ -8,10 +8,10 @@ import pytest
 
 import qcompiler as qc
 from qcompiler import limits
-from qcompiler.compiler import compile_with
+from qcompiler.compiling.compiler import compile_with
+from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.litert import shapes
 from qcompiler.litert.child import call_in_child
-from qcompiler.options import CompileOptions, Hooks
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.shared import ROOT

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import qcompiler as qc
-from qcompiler.packages import registry_of
 from qcompiler.qhpi import Array, Machine
+from qcompiler.running.packages import registry_of
 from qcompiler.runtime.blob import read_blob
-from qcompiler.runtime.timing import retime, simulate
+from qcompiler.runtime.timing.simulation import retime, simulate
 
 RATES = (
     *("hmx_int8_macs", "hmx_fp16_macs", "hmx_output_bytes", "hvx_macs", "hvx_arithmetic_bytes"),

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.qhpi import Array, OpRef, OutputDef
+from qcompiler.tflite.records import Node
 
 BOUNDS = {
     "NONE": (-np.inf, np.inf),

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, operands
+from qcompiler.tflite.records import Node, Tensor
 
 
 def _ops(names: str) -> frozenset[str]:

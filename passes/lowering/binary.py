@@ -6,7 +6,6 @@ from functools import reduce
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.activation import BOUNDS, FUSED_ACTIVATION, clamp, stored_bounds
 from qcompiler.passes.lowering.broadcast import (
     aligned,
@@ -25,6 +24,7 @@ from qcompiler.passes.lowering.operands import check, same_type
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, rank_at_most, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape
+from qcompiler.tflite.records import Node, Tensor
 
 _NUMBERS = (*FLOATS, *QUANTIZED, "INT32", "INT64")
 _BYTES = ("INT8", "UINT8")

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from qcompiler.importer.records import DTYPES, Node, Tensor
 from qcompiler.passes.lowering.builder import Builder, edge_definition, is_signed_byte
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.operands import check
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import first_offender, operands
 from qcompiler.qhpi import Array, OpRef, OutputDef, Shape
+from qcompiler.tflite.records import DTYPES, Node, Tensor
 
 
 def broadcast_shapes(count: int | None) -> Callable[[Node], list[Shape]]:

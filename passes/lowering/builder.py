@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcompiler.importer.records import Tensor
 from qcompiler.qhpi import Array, ElementType, Op, OpRef, OutputDef, QuantParameters, fill_rank
+from qcompiler.tflite.records import Tensor
 
 CAST = "q::QNN_Cast"
 """Takes one input. Between QINT8 and QUINT8 it flips the top bit; between floats it rounds."""

@@ -6,13 +6,13 @@ from typing import TypeVar
 import numpy as np
 
 from qcompiler.errors import PackageError
-from qcompiler.importer.records import DTYPES, Node, Tensor
-from qcompiler.passes.graph.callbacks import placed_error, problem_of
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.table import builtin_lowerings
+from qcompiler.passes.qhpi.graph.callbacks import placed_error, problem_of
 from qcompiler.qhpi import Array, ElementType, OpInfo, OpRef, Shape, SourceNode, SourceTensor
 from qcompiler.qhpi.package import Registry
+from qcompiler.tflite.records import DTYPES, Node, Tensor
 
 Result = TypeVar("Result")
 

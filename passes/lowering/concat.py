@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import axis_in, check, same_type
 from qcompiler.qhpi import Array, OpRef, Shape, fill_rank
+from qcompiler.tflite.records import Node, Tensor
 
 
 def _parts(node: Node) -> tuple[int, list[Shape]]:

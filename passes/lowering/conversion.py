@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.broadcast import (
     broadcast_shapes,
     folding,
@@ -16,6 +15,7 @@ from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, QuantParameters
+from qcompiler.tflite.records import Node, Tensor
 
 _CASTABLE = (*FLOATS, *QUANTIZED, "BOOL", "INT32", "UINT32", "INT64")
 

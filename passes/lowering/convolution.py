@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
@@ -13,6 +12,7 @@ from qcompiler.passes.lowering.rules import constant
 from qcompiler.passes.lowering.weights import check_bias, weight_rules, weighted_op, weights_of
 from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
 from qcompiler.qhpi import OpRef, Shape
+from qcompiler.tflite.records import Node
 
 _MOST_SPREAD_WEIGHTS = 1 << 26
 _ORDERS = {

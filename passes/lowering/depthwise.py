@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION, clamp
 from qcompiler.passes.lowering.builder import Builder, is_signed_byte
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
@@ -11,6 +10,7 @@ from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, QUANTIZED, at, types
 from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
 from qcompiler.qhpi import ElementType, OpRef, OutputDef, Shape
+from qcompiler.tflite.records import Node
 
 # For each type of data, those of the filter and of the bias.
 _OPERAND_TYPES = {

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompiler.errors import ModelError, PackageError
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check
@@ -13,6 +12,7 @@ from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import first_offender, types
 from qcompiler.passes.lowering.window import shape_of_rank
 from qcompiler.qhpi import ElementType, OpRef, OutputDef, Shape, decode_options
+from qcompiler.tflite.records import Node
 
 _REALS = ("y_scale", "x_scale", "h_scale", "w_scale", "nms_score_threshold", "nms_iou_threshold")
 _COLUMNS = ((0, 4), (4, 1), (5, 1))

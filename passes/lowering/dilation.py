@@ -15,9 +15,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.operands import integers
 from qcompiler.passes.lowering.pad import amounts_at
+from qcompiler.tflite.records import Node, Tensor
 
 _RESHAPES = ("RESHAPE", "EXPAND_DIMS", "SQUEEZE")
 _CONVOLUTIONS = ("CONV_2D", "DEPTHWISE_CONV_2D")

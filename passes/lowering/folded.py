@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.operands import any_computed, check, sizes
 from qcompiler.passes.lowering.rules import constant, types
 from qcompiler.qhpi import Array, Shape
+from qcompiler.tflite.records import Node
 
 
 def _folded(

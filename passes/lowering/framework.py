@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.qhpi import Array, Machine, OpRef, Shape
+from qcompiler.tflite.records import Node
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.operands import (
@@ -17,6 +16,7 @@ from qcompiler.passes.lowering.operands import (
 from qcompiler.passes.lowering.route import Route, reshaped
 from qcompiler.passes.lowering.rules import at, types
 from qcompiler.qhpi import Array, OpRef, Shape
+from qcompiler.tflite.records import Node, Tensor
 
 _INDEX_TYPES = ("INT32", "INT64", "INT16")
 

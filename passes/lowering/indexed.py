@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.gather import Lookup
@@ -19,6 +18,7 @@ from qcompiler.passes.lowering.operands import (
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, constant, first_offender, types
 from qcompiler.qhpi import OpRef, Shape
+from qcompiler.tflite.records import Node, Tensor
 
 
 def _around_depth(node: Node) -> tuple[Shape, Shape]:

@@ -2,7 +2,6 @@
 
 import math
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
@@ -11,6 +10,7 @@ from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.weights import check_bias, weight_rules, weighted_op, weights_of
 from qcompiler.passes.lowering.window import shape_of_rank
 from qcompiler.qhpi import OpRef, Shape, fill_rank
+from qcompiler.tflite.records import Node
 
 
 def _connected_shapes(node: Node) -> list[Shape]:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.builder import Builder, is_signed_byte
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import check, same_type
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, types
 from qcompiler.passes.lowering.window import shape_of_rank
 from qcompiler.qhpi import OpRef, Shape
+from qcompiler.tflite.records import Node
 
 _BYTES_AND_FLOATS = types("INT8", "UINT8", *FLOATS), same_type(at(0))
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 
 from qcompiler.errors import ModelError
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.rules import first_offender
 from qcompiler.qhpi import Shape
+from qcompiler.tflite.records import Node, Tensor
 
 
 def check(node: Node, condition: object, problem: str) -> None:

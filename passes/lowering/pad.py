@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qcompiler.importer.records import DTYPES, Node
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type, sizes
 from qcompiler.passes.lowering.route import Amounts, Route, mover
 from qcompiler.passes.lowering.rules import at, constant, rank_at_most, types
 from qcompiler.qhpi import Array, Shape
+from qcompiler.tflite.records import DTYPES, Node
 
 
 def amounts_at(node: Node, position: int, rank: int) -> Amounts:

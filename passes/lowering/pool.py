@@ -1,6 +1,5 @@
 """Pools and resizes: ops that make each pixel out of the stored values of some others."""
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION, clamp
 from qcompiler.passes.lowering.builder import Builder, is_signed_byte
 from qcompiler.passes.lowering.framework import Lowering
@@ -8,6 +7,7 @@ from qcompiler.passes.lowering.operands import FILLED_INPUTS, any_computed, chec
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, constant, types
 from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
 from qcompiler.qhpi import OpRef, Shape
+from qcompiler.tflite.records import Node
 
 
 def _geometry(node: Node) -> Geometry:

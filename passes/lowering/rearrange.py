@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.operands import axis_in, check, integers, sizes
 from qcompiler.passes.lowering.route import Route, mover
 from qcompiler.passes.lowering.rules import at, first_offender, rank_at_most, types
 from qcompiler.passes.lowering.window import shape_of_rank
+from qcompiler.tflite.records import Node, Tensor
 
 
 def _shape_operand(node: Node) -> list[Tensor]:

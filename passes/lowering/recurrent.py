@@ -1,8 +1,8 @@
 """LSTM, which Qualcomm's delegate takes and this compiler does not."""
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.qhpi import Shape
+from qcompiler.tflite.records import Node
 
 
 def _litert_shapes(node: Node) -> list[Shape] | None:

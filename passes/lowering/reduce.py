@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import (
@@ -25,6 +24,7 @@ from qcompiler.passes.lowering.rules import (
     types,
 )
 from qcompiler.qhpi import Array, OpRef, Shape, fill_rank
+from qcompiler.tflite.records import Node
 
 _INTEGERS = ("INT32", "INT64")
 _CONSTANT_AXIS = constant("axis", 1)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.operands import any_computed, check, same_type
 from qcompiler.passes.lowering.rules import constant
 from qcompiler.qhpi import Array, OpRef, OutputDef, Shape, fill_rank
+from qcompiler.tflite.records import Node, Tensor
 
 _DEQUANTIZE = "q::QNN_Dequantize"
 

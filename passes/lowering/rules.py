@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.builder import ELEMENT_TYPES
 from qcompiler.passes.lowering.framework import Rule, Support
+from qcompiler.tflite.records import Node, Tensor
 
 FLOATS = ("FLOAT32", "FLOAT16")
 QUANTIZED = ("INT8", "UINT8", "INT16")

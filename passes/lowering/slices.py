@@ -2,11 +2,11 @@
 
 from itertools import accumulate, pairwise
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.operands import axis_in, check, integers
 from qcompiler.passes.lowering.route import Route, mover
 from qcompiler.qhpi import Shape
+from qcompiler.tflite.records import Node
 
 
 def _slice(node: Node, source: Route) -> Route:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from qcompiler.importer.records import Node
 from qcompiler.passes.lowering.activation import BOUNDS
 from qcompiler.passes.lowering.broadcast import (
     broadcast_shapes,
@@ -20,6 +19,7 @@ from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import same_type
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef
+from qcompiler.tflite.records import Node
 
 _BYTES, _SIGNED = ("INT8", "UINT8"), ("INT8", "INT16")
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.activation import clamp
 from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check
 from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS
 from qcompiler.qhpi import OpRef
+from qcompiler.tflite.records import Node, Tensor
 
 _BIAS_TYPES = {"INT8": ("INT32",), "UINT8": ("INT32",), "INT16": ("INT64", "INT32")}
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from qcompiler.errors import ModelError
-from qcompiler.importer.records import Node, Tensor
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.qhpi import Shape
+from qcompiler.tflite.records import Node, Tensor
 
 _MAX_REACH = 1 << 14
 

@@ -12,12 +12,11 @@ from qcompiler.authoring.halos import Halos
 from qcompiler.authoring.probe import probe
 from qcompiler.authoring.sample import Sample
 from qcompiler.errors import Error, PlanError, UnsupportedError
-from qcompiler.importer.records import Model, Node, Subgraph
 from qcompiler.ops import builtin_package
 from qcompiler.passes.pipeline import Pipeline
+from qcompiler.passes.qhpi.tiling.footprint import in_pages
 from qcompiler.passes.settings import Settings
-from qcompiler.passes.support import judge
-from qcompiler.passes.tiling.footprint import in_pages
+from qcompiler.passes.tfl.support import judge
 from qcompiler.qhpi import (
     AnyLayout,
     Array,
@@ -40,6 +39,7 @@ from qcompiler.qhpi.layouts import is_flat, layout_name
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.executor import Executor, instruction_sets
 from qcompiler.runtime.program import Launch
+from qcompiler.tflite.records import Model, Node, Subgraph
 
 _FEED = "qcompiler.Feed"
 _ROOM = 8

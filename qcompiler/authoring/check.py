@@ -15,7 +15,6 @@ from qcompiler.authoring.findings import CheckReport, Fault, Finding, Inapplicab
 from qcompiler.authoring.halos import Halos
 from qcompiler.authoring.sample import QUANTIZATIONS, Sample, cases_of
 from qcompiler.errors import CheckError, OptionError
-from qcompiler.packages import PackageSource, load_packages, registry_of
 from qcompiler.qhpi import (
     DEFAULT_PACKAGE,
     AnyLayout,
@@ -32,6 +31,7 @@ from qcompiler.qhpi import (
     Signature,
     Storage,
 )
+from qcompiler.running.packages import PackageSource, load_packages, registry_of
 from qcompiler.targets import load_target
 
 SHAPES: Sequence[Shape] = (

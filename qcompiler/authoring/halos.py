@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from qcompiler.authoring.sample import Sample
-from qcompiler.passes.graph.nodes import SLICE, Node, Value, walk
+from qcompiler.passes.qhpi.graph.nodes import SLICE, Node, Value, walk
 from qcompiler.qhpi import Array, BuildTileOfOp, Op, OpRef, Shape, fill_rank
 
 Span = tuple[Array, Array]

@@ -8,9 +8,9 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from qcompiler.authoring.findings import Fault, Inapplicable, Mistake
-from qcompiler.importer.records import Quantization, Tensor
-from qcompiler.passes.graph.callbacks import problem_of
+from qcompiler.passes.qhpi.graph.callbacks import problem_of
 from qcompiler.qhpi import Array, Case, ElementType, OpInfo, OutputDef, QuantParameters
+from qcompiler.tflite.records import Quantization, Tensor
 
 QUANTIZATIONS = {
     ElementType.QUINT8: QuantParameters(120, 1 / 32),

@@ -9,7 +9,7 @@ import numpy as np
 
 from qcompiler.errors import InputError
 from qcompiler.qhpi import Array
-from qcompiler.tensors import TensorSpec
+from qcompiler.running.tensors import TensorSpec
 
 _NPY_MAGIC = b"\x93NUMPY"
 

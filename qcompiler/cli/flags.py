@@ -7,9 +7,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from qcompiler.context import Context, load
+from qcompiler.compiling.options import OPTIMIZATIONS, CompileOptions
 from qcompiler.errors import OptionError, OutputError
-from qcompiler.options import OPTIMIZATIONS, CompileOptions
+from qcompiler.running.context import Context, load
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
@@ -105,7 +105,7 @@ def open_context(path: str, arguments: argparse.Namespace) -> Context:
     """Load a blob, or compile a model."""
     keywords = compile_keywords(arguments)
     if is_model(path):
-        from qcompiler.compiler import compile
+        from qcompiler.compiling.compiler import compile
 
         return compile(path, **keywords)
     context = load(path, op_packages=keywords.pop("op_packages", ()))

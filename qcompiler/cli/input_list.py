@@ -12,7 +12,7 @@ import numpy as np
 
 from qcompiler.errors import InputError
 from qcompiler.qhpi import Array
-from qcompiler.tensors import TensorSpec
+from qcompiler.running.tensors import TensorSpec
 
 _ITEM = re.compile(r'(?:"[^"]*"|\S)+')
 _MOST_NAME_BYTES = 200

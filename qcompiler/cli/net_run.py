@@ -17,13 +17,13 @@ from qcompiler.delegate import Options, QnnDelegate
 from qcompiler.delegate.options import choices_of
 from qcompiler.errors import OptionError
 from qcompiler.files import make_folder, write_atomically
-from qcompiler.importer.reader import read_model
-from qcompiler.importer.records import DTYPES, Model, Subgraph
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.interpreter import open_interpreter, read_tensor
 from qcompiler.report.text import printable
-from qcompiler.runner import CPU_KERNELS
-from qcompiler.tensors import TensorSpec
+from qcompiler.running.runner import CPU_KERNELS
+from qcompiler.running.tensors import TensorSpec
+from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.records import DTYPES, Model, Subgraph
 
 PROFILE_FILE = "qnn_delegate_profiling_result.bin"
 

@@ -15,14 +15,14 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, is_model
 from qcompiler.cli.program import guarded
-from qcompiler.driver import read_resized, settings_for
+from qcompiler.compiling.driver import read_resized, settings_for
+from qcompiler.compiling.options import CompileOptions
 from qcompiler.errors import ModelError, OptionError
-from qcompiler.importer.tfl import import_model
-from qcompiler.options import CompileOptions
-from qcompiler.packages import registry_of
 from qcompiler.passes.dump import print_module, write_module
 from qcompiler.passes.pipeline import PASSES
 from qcompiler.passes.settings import configure, settings_of
+from qcompiler.running.packages import registry_of
+from qcompiler.tflite.tfl import import_model
 from qcompiler.universe import UNIVERSE
 
 

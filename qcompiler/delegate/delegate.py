@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from qcompiler.compiler import warn_of_surprise
+from qcompiler.compiling.compiler import warn_of_surprise
 from qcompiler.delegate.device import Client
 from qcompiler.delegate.enums import BackendType, Capability, GraphPriority, LogLevel
 from qcompiler.delegate.options import Options, checked, compile_options
@@ -18,10 +18,10 @@ from qcompiler.delegate.subgraph import DelegateData, QnnSubgraph
 from qcompiler.errors import ExecutionError
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.graph import DelegateParams, LiveGraph
-from qcompiler.packages import DeferredRegistry, registry_of
+from qcompiler.running.packages import DeferredRegistry, registry_of
+from qcompiler.running.summary import Summary, summarize
 from qcompiler.runtime.manifest import Graph, Manifest
 from qcompiler.runtime.profile import Level
-from qcompiler.summary import Summary, summarize
 from qcompiler.targets import list_targets, load_target
 
 _NAME = "TfLiteQnnDelegate"

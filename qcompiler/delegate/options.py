@@ -9,12 +9,12 @@ from enum import IntEnum
 from numbers import Integral, Real
 from typing import Any
 
+from qcompiler.compiling.options import CompileOptions
 from qcompiler.delegate import enums as e
 from qcompiler.delegate.packages import OpPackageInfo, packages_of
 from qcompiler.errors import OptionError
-from qcompiler.importer.schema import OPERATORS
-from qcompiler.options import CompileOptions
 from qcompiler.targets import load_target
+from qcompiler.tflite.schema import OPERATORS
 
 _Path = str | os.PathLike[str]
 _DEFAULT_DSP = "sm8250"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from qcompiler.errors import PackageError
-from qcompiler.packages import PackageSource, load_packages
 from qcompiler.qhpi import OpPackage
+from qcompiler.running.packages import PackageSource, load_packages
 
 
 @dataclass(frozen=True)

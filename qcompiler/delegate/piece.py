@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from qcompiler.importer.records import Model, Node, Shape, Subgraph
 from qcompiler.runtime.manifest import Graph
+from qcompiler.tflite.records import Model, Node, Shape, Subgraph
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,14 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.errors import ModelError
-from qcompiler.importer.records import Model, ModelSignature, Node, Subgraph
 from qcompiler.litert.composites import order_operands
 from qcompiler.litert.graph import LiveGraph
-from qcompiler.options import CompileOptions, Hooks
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Graph
+from qcompiler.tflite.records import Model, ModelSignature, Node, Subgraph
 
 # These run subgraphs that their records do not name, or only look into them.
 _HIDDEN_CALLERS = (
@@ -74,7 +74,7 @@ def plan(
     )
 
     def build() -> Blob:
-        from qcompiler.driver import compile_records  # It imports xDSL.
+        from qcompiler.compiling.driver import compile_records  # It imports xDSL.
 
         shaped = [
             _shaped(subgraphs[index], graph, node_ids[index], registry)
@@ -86,7 +86,7 @@ def plan(
         return compile_records(own, "model", options, registry, Hooks())[0]
 
     if options.uses_cache:
-        from qcompiler.cache import cached
+        from qcompiler.compiling.cache import cached
 
         blob = cached(model, b"", options, registry, build, log)
     else:
@@ -150,8 +150,8 @@ def _infer_shapes(
     as_stored: Collection[int],
 ) -> None:
     """Lowerings know their own ops' shapes, and LiteRT's kernels those of the others."""
-    from qcompiler.passes.fold import fold
     from qcompiler.passes.lowering.claims import lowering_for
+    from qcompiler.passes.tfl.fold import fold
 
     for node in subgraph.nodes:
         inputs = node.present_inputs

@@ -8,7 +8,7 @@ from functools import cached_property
 from qcompiler.runtime import profile
 from qcompiler.runtime.profile import Conditions, GraphProfile, Level
 from qcompiler.runtime.program import Program
-from qcompiler.runtime.timing import Timeline, simulate
+from qcompiler.runtime.timing.simulation import Timeline, simulate
 from qcompiler.targets import Target
 
 

@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.compiler import blob_of, warn_of_surprise
+from qcompiler.compiling.compiler import blob_of, warn_of_surprise
+from qcompiler.compiling.options import Hooks
 from qcompiler.delegate.device import Client
 from qcompiler.delegate.piece import Piece
 from qcompiler.delegate.planning import Plan
 from qcompiler.delegate.profiler import Profiler, Subject
 from qcompiler.errors import ExecutionError, ModelError, UnsupportedError
-from qcompiler.importer.records import DTYPES, Shape
 from qcompiler.litert.graph import DelegateParams, LiveGraph
-from qcompiler.options import Hooks
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
-from qcompiler.runner import Runner, RunOptions
+from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Graph
+from qcompiler.tflite.records import DTYPES, Shape
 
 _MOST_SHAPES = 8
 

@@ -6,9 +6,9 @@ a different shape on every operand, while the body's own kernels do nothing.
 
 from ctypes import addressof, byref, c_int
 
-from qcompiler.importer.records import Node, Subgraph, Tensor
 from qcompiler.litert import structs
 from qcompiler.litert.graph import LiveGraph
+from qcompiler.tflite.records import Node, Subgraph, Tensor
 
 _IDLE = structs.StatusFunction(lambda _context, _node: structs.OK)
 

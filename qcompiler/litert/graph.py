@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import ExecutionError, ModelError
-from qcompiler.importer import checks
-from qcompiler.importer.constants import (
+from qcompiler.litert import structs
+from qcompiler.litert.structs import Allocation, ints
+from qcompiler.tflite import checks
+from qcompiler.tflite.constants import (
     Compressed,
     Sparsity,
     decode_constant,
     fill_empty_constants,
 )
-from qcompiler.importer.options import OPTIONS, Enum, name_of
-from qcompiler.importer.records import DTYPES, Node, Quantization, Shape, Subgraph, Tensor
-from qcompiler.importer.schema import OPERATORS, RUNTIME_TYPES
-from qcompiler.litert import structs
-from qcompiler.litert.structs import Allocation, ints
+from qcompiler.tflite.options import OPTIONS, Enum, name_of
+from qcompiler.tflite.records import DTYPES, Node, Quantization, Shape, Subgraph, Tensor
+from qcompiler.tflite.schema import OPERATORS, RUNTIME_TYPES
 
 _IGNORE = CFUNCTYPE(None)(lambda: None)
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from qcompiler.errors import BlobError, ExecutionError, ModelError
-from qcompiler.importer.reader import read_model
-from qcompiler.importer.records import Tensor
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.litert.interpreter import Kernels, open_interpreter, read_tensor
 from qcompiler.qhpi import Array
 from qcompiler.runtime.manifest import PARTITION_PREFIX, Graph, partition_name
+from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.records import Tensor
 
 RunPartition = Callable[[Graph, int, Sequence[Array]], list[Array]]
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import InputError, ModelError, OptionError
-from qcompiler.importer.checks import check_shape
-from qcompiler.importer.records import DTYPES, Shape, Subgraph, Tensor
+from qcompiler.tflite.checks import check_shape
+from qcompiler.tflite.records import DTYPES, Shape, Subgraph, Tensor
 
 InputShapes = Mapping[str, Sequence[int]] | Mapping[int, Sequence[int]]
 """New shapes for some inputs, by name or by position."""

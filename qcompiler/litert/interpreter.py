@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import OptionError
-from qcompiler.importer.reader import ModelSource, read_model
+from qcompiler.tflite.reader import ModelSource, read_model
 
 Kernels = Literal["reference", "optimized", "default"]
 """`default` is what LiteRT uses unless told otherwise: the optimized kernels and XNNPACK."""

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import InputError, OptionError
-from qcompiler.importer.reader import ModelSource, read_model
-from qcompiler.importer.records import DTYPES, Model, Shape, Subgraph
 from qcompiler.litert.child import call_in_child
 from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
 from qcompiler.litert.interpreter import Kernels, open_interpreter, path_or_bytes, read_tensor
+from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.records import DTYPES, Model, Shape, Subgraph
 
 Inputs = Sequence[NDArray[Any]] | Mapping[str, NDArray[Any]]
 

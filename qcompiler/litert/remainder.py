@@ -8,9 +8,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qcompiler.errors import ModelError
-from qcompiler.importer.reader import ModelSource, map_model
-from qcompiler.importer.records import Model, Subgraph
-from qcompiler.importer.schema import FILE_IDENTIFIER
+from qcompiler.tflite.reader import ModelSource, map_model
+from qcompiler.tflite.records import Model, Subgraph
+from qcompiler.tflite.schema import FILE_IDENTIFIER
 
 _BUFFER_ALIGNMENT = 16
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from qcompiler.importer.records import Node, Subgraph, Tensor
+from qcompiler.tflite.records import Node, Subgraph, Tensor
 
 # The ops whose result's shape depends on the values of some inputs, and the one input whose
 # values play no part in it.

@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcompiler.errors import ExecutionError, ModelError
-from qcompiler.importer.checks import check_shape
-from qcompiler.importer.reader import ModelSource, read_model
-from qcompiler.importer.records import Model, Node, Shape, Subgraph
 from qcompiler.limits import MAX_PROBE_SECONDS
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.child import LiteRTAbortError, LiteRTError, call_in_child
@@ -23,6 +20,9 @@ from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
 from qcompiler.litert.interpreter import open_interpreter, path_or_bytes
 from qcompiler.litert.settled import settled_nodes
 from qcompiler.litert.structs import Allocation
+from qcompiler.tflite.checks import check_shape
+from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.records import Model, Node, Shape, Subgraph
 
 
 def refresh_shapes(

@@ -24,8 +24,8 @@ from enum import IntEnum
 from typing import Any
 
 from qcompiler.errors import ExecutionError
-from qcompiler.importer.options import OPTIONS, Enum
-from qcompiler.importer.schema import RUNTIME_TYPES
+from qcompiler.tflite.options import OPTIONS, Enum
+from qcompiler.tflite.schema import RUNTIME_TYPES
 
 OK, ERROR = 0, 1
 ALLOW_DYNAMIC_TENSORS = 1

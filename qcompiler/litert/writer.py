@@ -6,9 +6,9 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from qcompiler.importer.options import OPTIONS, Enum, read_options
-from qcompiler.importer.records import Model, Node, Tensor
-from qcompiler.importer.schema import FILE_IDENTIFIER, OPERATORS, TENSOR_TYPES
+from qcompiler.tflite.options import OPTIONS, Enum, read_options
+from qcompiler.tflite.records import Model, Node, Tensor
+from qcompiler.tflite.schema import FILE_IDENTIFIER, OPERATORS, TENSOR_TYPES
 
 _SCHEMA_VERSION = 3
 _LOWEST_VERSIONS = {"BROADCAST_TO": 2}

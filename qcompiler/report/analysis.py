@@ -9,11 +9,11 @@ from functools import cached_property
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.qhpi.package import Registry
 from qcompiler.report.records import Records
+from qcompiler.running.summary import Summary
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import NodeInfo, Partition
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
-from qcompiler.runtime.timing import NodeTime, Span, Timeline, retime, simulate
-from qcompiler.summary import Summary
+from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, retime, simulate
 
 Task = Launch | Transfer
 

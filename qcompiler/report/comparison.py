@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from qcompiler.context import Context
 from qcompiler.report.markup import card, tag
 from qcompiler.report.records import Records, cell_text
 from qcompiler.report.text import table
+from qcompiler.running.context import Context
 
 _FIGURES = {
     "latency_ms": "latency",

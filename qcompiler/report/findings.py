@@ -13,7 +13,7 @@ from qcompiler.report.analysis import Analysis, Part, Task
 from qcompiler.report.markup import Html, card, tag
 from qcompiler.report.text import counted, duration, printable, size
 from qcompiler.runtime.program import Launch, Purpose, Transfer, Unit
-from qcompiler.runtime.timing import simulate
+from qcompiler.runtime.timing.simulation import simulate
 
 _LEAST_SHARE = 0.02
 _NOTABLE_PADDING = 0.2

@@ -8,7 +8,7 @@ from qcompiler.passes.lowering.backends import BACKEND_OPS, BACKEND_RULES, DELEG
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.lowering.table import builtin_lowerings
-from qcompiler.passes.support import rules_of
+from qcompiler.passes.tfl.support import rules_of
 
 COMMON_RULES = (*GENERAL_RULES, *BACKEND_RULES, FLOAT_PRECISION)
 

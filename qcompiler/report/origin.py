@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
-from qcompiler.context import Context
+from qcompiler.compiling.options import Hooks
 from qcompiler.errors import FallbackWarning, ModelError, OptionError
-from qcompiler.options import Hooks
 from qcompiler.report.findings import Remedy
 from qcompiler.report.text import duration, size
+from qcompiler.running.context import Context
+from qcompiler.running.summary import summarize
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.runtime.program import Purpose
-from qcompiler.summary import summarize
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -80,7 +80,7 @@ def _reloads(manifest: Manifest) -> bool:
 
 
 def _compile(context: Context, hooks: Hooks, vtcm_mb: float | None = None) -> Manifest:
-    from qcompiler.driver import compile_records, read_resized
+    from qcompiler.compiling.driver import compile_records, read_resized
 
     if context._origin is None:
         raise OptionError("a blob holds no IR: compile the model itself to see it")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.markup import Html, joined, tag
 from qcompiler.report.text import counted, duration, size
-from qcompiler.summary import Summary
+from qcompiler.running.summary import Summary
 
 LABELS = {
     "compute": "compute",

@@ -14,7 +14,7 @@ from qcompiler.report.text import size
 from qcompiler.report.trace import lane_order
 from qcompiler.runtime import dataflow
 from qcompiler.runtime.program import Buffer, Memory, Purpose, Transfer, Unit
-from qcompiler.runtime.traffic import tcm_use
+from qcompiler.runtime.timing.traffic import tcm_use
 
 _TASK_COLOURS = {
     "compute": canvas.BLUE,

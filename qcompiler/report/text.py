@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from qcompiler.summary import Summary
+    from qcompiler.running.summary import Summary
 
 _MOST_NODES = 4
 

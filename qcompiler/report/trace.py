@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from qcompiler.report.analysis import Analysis, Part, task_name
-from qcompiler.runtime.traffic import tcm_use
+from qcompiler.runtime.timing.traffic import tcm_use
 
 Event = dict[str, Any]
 

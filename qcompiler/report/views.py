@@ -5,7 +5,6 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qcompiler.context import Context
 from qcompiler.files import write_atomically
 from qcompiler.report import origin, overview
 from qcompiler.report.analysis import Analysis
@@ -16,6 +15,7 @@ from qcompiler.report.page import Plot, report_page
 from qcompiler.report.records import Records
 from qcompiler.report.story import Story
 from qcompiler.report.trace import trace_of
+from qcompiler.running.context import Context
 
 if TYPE_CHECKING:
     from qcompiler.report.ir import IR

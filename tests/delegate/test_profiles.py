@@ -12,7 +12,7 @@ from qcompiler.cli.main import main
 from qcompiler.delegate import device, read_profile
 from qcompiler.runtime.profile import OpProfile, _lint
 from qcompiler.runtime.program import Unit
-from qcompiler.runtime.timing import Span
+from qcompiler.runtime.timing.simulation import Span
 from qcompiler.targets import load_target
 from tests.support.delegate import htp, interpreter_with, invoke
 from tests.support.mixed import sandwich

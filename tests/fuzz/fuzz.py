@@ -18,9 +18,9 @@ with atheris.instrument_imports(include=["qcompiler"]):
 
     import qcompiler as qc
     from qcompiler.cli.input_list import read_input_list, result_paths
-    from qcompiler.importer.reader import read_model
+    from qcompiler.running.tensors import TensorSpec
     from qcompiler.runtime.blob import read_blob
-    from qcompiler.tensors import TensorSpec
+    from qcompiler.tflite.reader import read_model
 
 FLAGS = ["-max_total_time=900", "-rss_limit_mb=1024", "-timeout=60", "-print_final_stats=1"]
 

@@ -6,9 +6,9 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from qcompiler.importer.records import DTYPES
-from qcompiler.importer.schema import OPERATORS, TENSOR_TYPES
 from qcompiler.passes.lowering.table import builtin_lowerings
+from qcompiler.tflite.records import DTYPES
+from qcompiler.tflite.schema import OPERATORS, TENSOR_TYPES
 
 _INTEGERS = (0, 1, 2, 3, 5, 8, 33, 64, 255, 1000, 65536, 2**20, 2**31 - 1, -1, -2, -9, -(2**31))
 _FLOATS = (0.0, -1.0, 1e-45, 1e-30, 1e-9, 0.5, 1.0, 3.0, 1e9, 3e38, math.inf, -math.inf, math.nan)

@@ -7,9 +7,9 @@ from collections import Counter
 
 import pytest
 
-from qcompiler.importer.reader import read_model
-from qcompiler.importer.schema import OPERATORS
 from qcompiler.passes.lowering.table import builtin_lowerings
+from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.schema import OPERATORS
 from tests.fuzz.blobs import seed_blobs
 from tests.fuzz.campaign import SOUND
 from tests.fuzz.seeds import seed_models

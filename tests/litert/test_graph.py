@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from qcompiler.importer.digest import constants_digest
-from qcompiler.importer.options import OPTIONS, Enum
-from qcompiler.importer.reader import read_model
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.interpreter import open_interpreter
+from qcompiler.tflite.digest import constants_digest
+from qcompiler.tflite.options import OPTIONS, Enum
+from qcompiler.tflite.reader import read_model
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.products import blockwise_model

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from qcompiler.errors import InputError, OptionError
-from qcompiler.importer.reader import read_model
 from qcompiler.litert.child import LiteRTAbortError, LiteRTError
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import run_oracle, run_oracle_calls
+from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
 from tests.support.shared import model_path
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from qcompiler.importer.digest import constants_digest, structure_digest
-from qcompiler.importer.reader import read_model
 from qcompiler.litert.remainder import Partition, write_remainder
 from qcompiler.litert.shapes import refresh_shapes
+from qcompiler.tflite.digest import constants_digest, structure_digest
+from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
 from tests.support.oracle import random_inputs, reference_outputs
 from tests.support.shared import model_path

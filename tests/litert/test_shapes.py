@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from qcompiler.errors import ModelError, OptionError
-from qcompiler.importer.reader import read_model
 from qcompiler.litert.shapes import refresh_shapes
+from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
 from tests.support.oracle import random_inputs, reference_tensors
 from tests.support.shared import model_path

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.options import OPTIMIZATIONS
+from qcompiler.compiling.options import OPTIMIZATIONS
 from qcompiler.targets import list_targets
 from tests.support.compare import LEAST_DECIBELS, assert_same, decibels
 from tests.support.oracle import random_inputs, reference_outputs, reference_tensors

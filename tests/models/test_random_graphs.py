@@ -12,8 +12,8 @@ import pytest
 import qcompiler as qc
 from qcompiler.litert.child import LiteRTError
 from qcompiler.runtime.executor import instruction_sets
-from qcompiler.verification.text import verification_text
-from qcompiler.verification.verify import verify_context
+from qcompiler.verifying.text import verification_text
+from qcompiler.verifying.verify import verify_context
 from tests.support.compare import LEAST_DECIBELS
 from tests.support.delegate import htp, interpreter_with, invoke
 from tests.support.oracle import random_inputs, reference_outputs

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 import pytest
 
 import qcompiler as qc
-from qcompiler.importer.reader import read_model
+from qcompiler.tflite.reader import read_model
 from tests.support.shared import ZOO_NAMES, model_path, needs_shared, zoo_path
 
 pytestmark = needs_shared

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.importer.reader import read_model
 from qcompiler.passes.lowering.backends import DELEGATE_OPS
-from qcompiler.verification.verify import verify_context
+from qcompiler.tflite.reader import read_model
+from qcompiler.verifying.verify import verify_context
 from tests.support.compare import LEAST_DECIBELS, assert_same, decibels
 from tests.support.oracle import random_inputs, reference_outputs
 from tests.support.plugins import example

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.importer.reader import read_model
 from qcompiler.passes.lowering.table import builtin_lowerings
+from qcompiler.tflite.reader import read_model
 from tests.support.compare import assert_matches_litert, assert_same
 from tests.support.models import ModelBuilder
 from tests.support.movement import QUANTIZATION, data, noise, one_node

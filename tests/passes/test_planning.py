@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qcompiler as qc
-from qcompiler.passes.placement.pages import sliding
-from qcompiler.passes.placement.scratch import Scratch, aligned
-from qcompiler.passes.schedule import schedule
+from qcompiler.passes.htp.placement.pages import sliding
+from qcompiler.passes.htp.placement.scratch import Scratch, aligned
+from qcompiler.passes.htp.schedule import schedule
 from qcompiler.runtime.blob import read_blob
-from qcompiler.runtime.timing import simulate
+from qcompiler.runtime.timing.simulation import simulate
 from tests.passes import toy
 from tests.support.models import ModelBuilder
 

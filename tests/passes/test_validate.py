@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from qcompiler.errors import PlanError
-from qcompiler.passes.validate import validate
+from qcompiler.passes.htp.validate import validate
 from qcompiler.qhpi import Layout, Resource
 from qcompiler.runtime.program import Memory, Piece, Unit, View
 from tests.support.programs import (

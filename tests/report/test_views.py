@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import qcompiler as qc
-from qcompiler.options import CompileOptions
+from qcompiler.compiling.options import CompileOptions
 from qcompiler.report.records import Records
 from tests.support import mixed
 from tests.support.reports import (

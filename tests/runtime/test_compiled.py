@@ -7,12 +7,12 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.errors import PlanError
-from qcompiler.packages import registry_of
-from qcompiler.passes.validate import validate
+from qcompiler.passes.htp.validate import validate
+from qcompiler.running.packages import registry_of
 from qcompiler.runtime.blob import read_blob
 from qcompiler.runtime.executor import Executor
 from qcompiler.runtime.program import TCM_PAGE_BYTES, Memory
-from qcompiler.runtime.timing import retime
+from qcompiler.runtime.timing.simulation import retime
 from qcompiler.targets import list_targets
 from tests.support.compare import assert_matches_litert
 from tests.support.programs import edited, without_each_wait

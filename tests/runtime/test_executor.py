@@ -333,7 +333,8 @@ def test_wrong_arguments():
 
 def test_the_runtime_imports_neither_xdsl_nor_litert():
     script = (
-        "import sys; from qcompiler.runtime import blob, executor, timing, traffic; "
+        "import sys; from qcompiler.runtime import blob, executor; "
+        "from qcompiler.runtime.timing import simulation, traffic; "
         "sys.exit(bool({'xdsl', 'ai_edge_litert'} & set(sys.modules)))"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from qcompiler.errors import PackageError
 from qcompiler.qhpi import Resource
 from qcompiler.runtime.program import Memory, Purpose
-from qcompiler.runtime.timing import lower_bound_cycles, retime, simulate
-from qcompiler.runtime.traffic import Traffic, tcm_use, traffic
+from qcompiler.runtime.timing.simulation import lower_bound_cycles, retime, simulate
+from qcompiler.runtime.timing.traffic import Traffic, tcm_use, traffic
 from qcompiler.targets import load_target
 from tests.support.programs import (
     MACHINE,

@@ -13,7 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from qcompiler.importer.options import OPTIONS
+from qcompiler.tflite.options import OPTIONS
 
 _ENUMS = {
     "padding": schema.Padding,

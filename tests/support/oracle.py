@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 
 from qcompiler.files import write_atomically
-from qcompiler.importer.reader import map_model, read_model
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import run_oracle_calls
+from qcompiler.tflite.reader import map_model, read_model
 from tests.support.shared import CACHE
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 import qcompiler as qc
-from qcompiler.packages import load_packages
 from qcompiler.qhpi import (
     ElementType,
     Kernel,
@@ -14,6 +13,7 @@ from qcompiler.qhpi import (
     Signature,
     Storage,
 )
+from qcompiler.running.packages import load_packages
 from qcompiler.runtime.program import Launch
 from tests.support.models import ModelBuilder
 from tests.support.shared import ROOT

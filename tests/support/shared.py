@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,6 +21,8 @@ def _names(folder, suffix=".tflite"):
 
 MODEL_NAMES = _names("models")
 CASE_NAMES = _names("cases")
+FAULT_NAMES = _names("faults")
+EXPORT_NAMES = _names("exports", ".tflite.skeleton")
 ZOO_NAMES = _names("zoo", ".tflite.xz")
 
 
@@ -35,12 +38,35 @@ def model_path(name):
     return SHARED / "models" / f"{name}.tflite"
 
 
-def zoo_path(name):
-    """Return the path of a zoo model, such as "resnet50_int8", which is unpacked on first use."""
+def fault_path(name):
+    """Return the path of a model of `shared/faults`, by its name or its number."""
     if not SHARED.is_dir():
         pytest.skip(_ABSENT)
-    path = CACHE / "zoo" / f"{name.removesuffix('.tflite')}.tflite"
+    (path,) = (SHARED / "faults").glob(f"{name.removesuffix('.tflite')}*.tflite")
+    return path
+
+
+def fault_inputs(name):
+    """Return the inputs that show a fault. There are none where any will do."""
+    path = fault_path(name)
+    return [np.load(file) for file in sorted(path.parent.glob(f"{path.stem}.in*.npy"))]
+
+
+def export_path(name):
+    """Return the path of a PyTorch export, such as "minilm_w8a8", unpacked on first use."""
+    return _unpacked("exports", name if "." in name else f"{name}.tflite")
+
+
+def zoo_path(name):
+    """Return the path of a zoo model, such as "resnet50_int8", unpacked on first use."""
+    return _unpacked("zoo", f"{name.removesuffix('.tflite')}.tflite")
+
+
+def _unpacked(folder, file):
+    if not SHARED.is_dir():
+        pytest.skip(_ABSENT)
+    path = CACHE / folder / file
     if not path.exists():
-        command = [sys.executable, SHARED / "zoo" / "unpack.py", path.parent, path.stem]
+        command = [sys.executable, SHARED / folder / "unpack.py", path.parent, path.stem]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     return path

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, refuse_to_overwrite
-from qcompiler.compiler import compile_with
-from qcompiler.options import CompileOptions, Hooks
+from qcompiler.compiling.compiler import compile_with
+from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.report.text import echo, table
 
 

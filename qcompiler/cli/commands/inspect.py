@@ -11,11 +11,11 @@ import msgspec
 
 from qcompiler.errors import OptionError
 from qcompiler.report.text import echo, printable, table
+from qcompiler.running.summary import summarize
+from qcompiler.running.tensors import spec_of
 from qcompiler.runtime.blob import read_blob
 from qcompiler.runtime.manifest import Graph, Manifest, find_signature
 from qcompiler.runtime.profile import Profile, read_profile
-from qcompiler.summary import summarize
-from qcompiler.tensors import spec_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from qcompiler.cli.flags import add_compile_flags, open_context
 from qcompiler.files import make_folder, write_atomically
 from qcompiler.qhpi import Array
 from qcompiler.report.text import table
-from qcompiler.runner import CPU_KERNELS
+from qcompiler.running.runner import CPU_KERNELS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

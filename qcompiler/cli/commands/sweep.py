@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, refuse_to_overwrite
+from qcompiler.compiling.sweeps import sweep
 from qcompiler.errors import OptionError
 from qcompiler.files import write_atomically
 from qcompiler.report.text import counted, echo, printable
-from qcompiler.sweeps import sweep
 
 _AXES: dict[str, tuple[Callable[[str], Any], str]] = {
     "target": (str, "sm8550,sm8650"),

@@ -5,10 +5,10 @@ import json
 
 from qcompiler.cli.arrays import read_inputs
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
-from qcompiler.compiler import compile
+from qcompiler.compiling.compiler import compile
 from qcompiler.report.text import echo
-from qcompiler.verification.text import verification_text
-from qcompiler.verification.verify import MIN_SNR_DB, verify_context
+from qcompiler.verifying.text import verification_text
+from qcompiler.verifying.verify import MIN_SNR_DB, verify_context
 
 MISMATCH = 3
 """The exit status. An error gives 1, and a wrong flag 2."""

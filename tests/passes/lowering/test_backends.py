@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from qcompiler.importer.records import Node, Tensor
-from qcompiler.importer.schema import OPERATORS
 from qcompiler.passes.lowering.backends import BACKEND_RULES, DELEGATE_OPS
 from qcompiler.passes.lowering.framework import Support
 from qcompiler.targets import load_target
+from qcompiler.tflite.records import Node, Tensor
+from qcompiler.tflite.schema import OPERATORS
 
 
 def test_the_list_has_98_ops_under_their_tflite_names():

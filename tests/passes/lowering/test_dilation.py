@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from qcompiler.importer.reader import read_model
-from qcompiler.passes.fold import fold
 from qcompiler.passes.lowering.dilation import dilations
+from qcompiler.passes.tfl.fold import fold
 from qcompiler.qhpi.package import Registry
+from qcompiler.tflite.reader import read_model
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.movement import QUANTIZATION, noise

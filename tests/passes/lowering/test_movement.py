@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.importer.reader import read_model
 from qcompiler.passes.lowering.framework import Support
 from qcompiler.passes.lowering.table import builtin_lowerings
 from qcompiler.qhpi import OpInfo, OpPackage
 from qcompiler.runtime.blob import read_blob
 from qcompiler.runtime.program import Launch, Unit
+from qcompiler.tflite.reader import read_model
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.movement import LARGE, QUANTIZATION, SMALL, case, case_id, data, noise, one_node

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from qcompiler.errors import ModelError
-from qcompiler.importer.reader import read_model
-from qcompiler.passes.fold import fold
+from qcompiler.passes.tfl.fold import fold
 from qcompiler.qhpi.package import Registry
+from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
 from tests.support.movement import SMALL, case, case_id, data, one_node
 from tests.support.oracle import random_inputs, reference_outputs

@@ -1,0 +1,1 @@
+"""Passes on programs: placing, scheduling, validating and emitting."""

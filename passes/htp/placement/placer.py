@@ -1,0 +1,167 @@
+"""Walks the steps once, giving addresses and adding loads, spills, fills and reuse edges."""
+
+from collections.abc import Collection, Sequence
+
+from qcompiler.passes.htp.placement.builder import Draft, Placed
+from qcompiler.passes.htp.placement.residence import Residence
+from qcompiler.passes.htp.placement.scratch import aligned
+from qcompiler.passes.htp.placement.steps import COPY_OP, Step
+from qcompiler.passes.htp.placement.tiles import Tile, early_evictions, tiles_of
+from qcompiler.passes.qhpi.graph.model import Graph
+from qcompiler.passes.qhpi.graph.nodes import CONSTANT, COPY, SHAPE, VIEW, Value
+from qcompiler.passes.qhpi.kernels.views import origin_of, pieces_of
+from qcompiler.qhpi import Array
+from qcompiler.runtime.program import (
+    TCM_PAGE_BYTES,
+    Launch,
+    Memory,
+    Piece,
+    Program,
+    Purpose,
+    Transfer,
+    View,
+)
+
+
+def place(graph: Graph, steps: Sequence[Step], headroom: float) -> Placed:
+    """Where TCM overflows, `headroom` is the share to keep free, by sending tiles out early."""
+    return _Placer(graph, steps, headroom).run()
+
+
+class _Placer:
+    def __init__(self, graph: Graph, steps: Sequence[Step], headroom: float) -> None:
+        self._graph, self._steps = graph, steps
+        self._machine = graph.settings.machine
+        self._page_count = self._machine.tcm_bytes // TCM_PAGE_BYTES
+        self._draft = Draft(self._machine)
+        self._residence = Residence(self._draft, self._page_count)
+        self._tiles = tiles_of(steps)
+        self._constants: list[Array] = []
+        self._evictions: Collection[tuple[Value, int]] = ()
+        if headroom and any(early_evictions(steps, self._page_count)):
+            self._evictions = set(early_evictions(steps, int(self._page_count * (1 - headroom))))
+
+    def run(self) -> Placed:
+        graph, draft = self._graph, self._draft
+        inputs = self._lay_out(graph.inputs, Memory.INPUT)
+        outputs = self._lay_out(graph.sink.operands, Memory.OUTPUT)
+        for index, step in enumerate(self._steps):
+            self._residence.now = index
+            self._place(index, step)
+        order = list(range(len(draft.tasks)))
+        formats, notes = draft.stored_formats(), list(graph.notes | self._residence.notes)
+        program = Program(
+            self._machine, formats, draft.buffers, draft.tasks, order, inputs, outputs, notes
+        )
+        return Placed(program, self._constants)
+
+    def _lay_out(self, values: Sequence[Value], memory: Memory) -> list[int]:
+        buffers, offset = [], 0
+        for value in values:
+            tile = self._tiles.setdefault(value, Tile(value))
+            tile.home = self._draft.add_buffer(value, memory, offset, tile.nbytes, (), True)
+            buffers.append(tile.home)
+            offset += aligned(tile.nbytes)
+        return buffers
+
+    def _place(self, index: int, step: Step) -> None:
+        reads = [self._tiles[value] for value in step.reads]
+        writes = [self._tiles[value] for value in step.node.results]
+        for tile in reads:
+            if tile.home is None and tile.value.op.kind == CONSTANT:
+                position = len(self._constants)
+                tile.home = self._draft.add_buffer(
+                    tile.value, Memory.CONSTANT, position, tile.nbytes
+                )
+                self._constants.append(tile.value.op.detail)
+        for tile in writes:
+            if tile.home is None and not tile.pages:
+                self._residence.give_home(tile, is_original=True)
+        self._allocate(step, reads, writes)
+        self._add_task(step, reads, writes)
+        for tile in reads + writes:
+            tile.uses.pop()
+            if not tile.uses:
+                self._residence.retire(tile)
+            elif (tile.value, index) in self._evictions and tile.uses[-1] > index + 1:
+                self._residence.evict(tile)
+
+    def _allocate(self, step: Step, reads: list[Tile], writes: list[Tile]) -> None:
+        """Bring the inputs into TCM, and find room for the outputs."""
+        residence, sources = self._residence, step.node.sources
+        fresh = [tile for tile in writes if tile.pages and tile.stay is None]
+        pinned = {*reads, *writes}
+        if not self._is_tight_copy(step, fresh) and all(
+            residence.load(tile, pinned, sources)
+            for tile in reads
+            if tile.pages and tile.stay is None
+        ):
+            if self._may_overwrite(step, reads, writes):
+                residence.hand_over(reads[0], fresh.pop(0))
+            at = self._draft.earliest_start(step.unit, Purpose.COMPUTE, map(_buffer, reads))
+            if residence.reserve(fresh, pinned, at):
+                return
+        residence.repack(fresh, [tile for tile in reads if tile.pages], sources)
+
+    def _is_tight_copy(self, step: Step, fresh: list[Tile]) -> bool:
+        """Tell whether a copy's target, if put in the middle, could lock a later piece out."""
+        if step.node.kind != COPY or not fresh or len(step.node.operands) == 1:
+            return False
+        largest = max(self._tiles[piece].pages for piece in step.node.operands)
+        return 2 * largest + fresh[0].pages > self._page_count
+
+    def _may_overwrite(self, step: Step, reads: list[Tile], writes: list[Tile]) -> bool:
+        if not (step.kernel and step.kernel.source_destructive and reads and len(writes) == 1):
+            return False
+        source, target = reads[0], writes[0]
+        return (
+            source.value is step.inputs[0]
+            and len(source.uses) == 1
+            and source.pages == target.pages > 0
+            and (source.nbytes, source.value.shape) == (target.nbytes, target.value.shape)
+            and source.value.layout == target.value.layout
+            and not any(
+                source.value in other.op.operands
+                for other in step.inputs[1:]
+                if other.op.kind == VIEW
+            )
+        )
+
+    def _add_task(self, step: Step, reads: list[Tile], writes: list[Tile]) -> None:
+        draft, node = self._draft, step.node
+        sources, targets = list(map(_buffer, reads)), tuple(map(_buffer, writes))
+        common = (step.unit, step.cycles, draft.waits(sources, targets), node.sources)
+        task: Launch | Transfer
+        if step.kernel is None:
+            assert step.box
+            ends = (draft.buffers[sources[0]].memory, draft.buffers[targets[0]].memory)
+            task = Transfer(_purpose(*ends), *common, sources[0], targets[0], *step.box)
+        else:
+            task = Launch(
+                Purpose.LAYOUT if node.kind == COPY else Purpose.COMPUTE,
+                *common,
+                COPY_OP if node.kind == COPY else node.kind,
+                step.kernel.name,
+                step.kernel.slices(self._machine),
+                targets,
+                tuple(map(self._view, step.inputs)),
+                step.kernel.sync_block_size > 0,
+            )
+        draft.add_task(task, sources, targets)
+
+    def _view(self, value: Value) -> View:
+        pieces = () if value.op.kind == SHAPE else pieces_of(value)
+        placed = [Piece(_buffer(self._tiles[tile]), origin_of(box)) for tile, box in pieces]
+        return View(self._draft.format(value), tuple(placed))
+
+
+def _buffer(tile: Tile) -> int:
+    buffer = tile.stay if tile.pages else tile.home
+    assert buffer is not None
+    return buffer
+
+
+def _purpose(source: Memory, target: Memory) -> Purpose:
+    if target == Memory.TCM:
+        return Purpose.FILL if source == Memory.SCRATCH else Purpose.LOAD
+    return Purpose.STORE if target == Memory.OUTPUT else Purpose.SPILL

@@ -1,0 +1,1 @@
+"""Passes on graphs of package ops: rewrites, layouts, tiling and kernel selection."""

@@ -1,0 +1,80 @@
+"""Calling package code: handles are live only inside, and every failure names its place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from qcompiler.errors import Error, PackageError
+from qcompiler.passes.qhpi.graph.model import Callback
+from qcompiler.passes.qhpi.graph.nodes import ERROR, MULTI_OUTPUT, Node, Value
+from qcompiler.qhpi import DEFAULT_PACKAGE, OutputDef
+
+Result = TypeVar("Result")
+
+_BUILDERS = ("early_rewrite", "build_tile", "late_rewrite")
+
+
+def call(node: Node, stage: str, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call one of `node`'s callbacks. An exception keeps its traceback, as the cause."""
+    graph = node.graph
+    graph.callback = Callback(node.kind.partition("::")[0], stage, stage in _BUILDERS)
+    graph.sources = node.sources
+    markers = len(graph.errors)
+    try:
+        return function(*arguments)
+    except Exception as error:
+        problem = problem_of(error)
+        if marker := graph.errors.get(markers + 1):  # It has no shape, which code trips over.
+            problem = f"{marker}; then {problem}"
+        raise failure(node, stage, problem) from error
+    finally:
+        graph.callback = None
+
+
+def build(node: Node, stage: str, function: Callable[..., Any], *arguments: Any) -> list[Value]:
+    """Call a callback that builds a subgraph, and return that subgraph's results."""
+    built = call(node, stage, function, node, *arguments)
+    if not isinstance(built, Node | Value):
+        raise failure(node, stage, f"it must return an op or a tensor, not {built!r}")
+    root = built if isinstance(built, Node) else built.op
+    if root.graph is not node.graph:
+        raise failure(node, stage, "it returned an op of another graph")
+    if root.kind == ERROR:
+        raise failure(node, stage, root.detail)
+    if isinstance(built, Value):
+        return [built]
+    return root.operands if root.kind == MULTI_OUTPUT else root.results
+
+
+def check_results(
+    node: Node, stage: str, results: Sequence[Value], expected: Sequence[OutputDef]
+) -> None:
+    given, wanted = [(r.type, r.shape) for r in results], [(e.type, e.shape) for e in expected]
+    if given != wanted:
+        raise failure(node, stage, f"it gave {_describe(given)} in place of {_describe(wanted)}")
+    check_quantization(node, stage, results)
+
+
+def check_quantization(node: Node, stage: str, results: Sequence[Value]) -> None:
+    """Consumers and the graph's outputs take stored values to mean what the op said they would."""
+    if node.kind.partition("::")[0] != DEFAULT_PACKAGE:
+        for new, old in zip(results, node.results, strict=True):
+            if new.quant != old.quant and old.type.is_quantized:
+                raise failure(node, stage, f"it gave {new.quant} in place of {old.quant}")
+
+
+def failure(node: Node, stage: str, problem: str) -> PackageError:
+    return placed_error(node.kind, stage, node.sources, problem)
+
+
+def placed_error(name: str, stage: str, sources: Sequence[int], problem: str) -> PackageError:
+    package, _, op = name.partition("::")
+    place = f"node {sources[0]}" if sources else "an edge of the graph"
+    return PackageError(f"package {package}, op {op}, {stage}, for {place}: {problem}")
+
+
+def problem_of(error: Exception) -> str:
+    return str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+
+
+def _describe(results: Sequence[tuple[Any, Any]]) -> str:
+    return ", ".join(f"{element.name}{list(shape)}" for element, shape in results)

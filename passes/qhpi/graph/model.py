@@ -1,0 +1,150 @@
+"""A partition's graph, which makes nodes for packages and keeps their handles in check."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from qcompiler.errors import PackageError
+from qcompiler.passes.qhpi.graph.nodes import (
+    CONSTANT,
+    ERROR,
+    INPUT,
+    RETURN,
+    SLICE,
+    Node,
+    Value,
+    walk,
+)
+from qcompiler.passes.settings import Settings
+from qcompiler.qhpi import (
+    DEFAULT_PACKAGE,
+    Array,
+    ElementType,
+    OpRef,
+    OutputDef,
+    QuantParameters,
+    Shape,
+)
+from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.program import Note
+
+_MOST_SHARED_BYTES = 1024
+"""Equal constants up to this size are one value."""
+
+
+class Callback(NamedTuple):
+    """The package code that is running."""
+
+    package: str
+    stage: str
+    may_build: bool
+
+
+class Graph:
+    """A partition. `ops` lists its package ops and copies in the order in which they are to run;
+    constants and views hang off their operands."""
+
+    def __init__(self, settings: Settings, registry: Registry, edges: dict[str, Any]) -> None:
+        self.settings = settings
+        self.registry = registry
+        self.edges = edges
+        """Which partition this is, and the source tensors of its inputs and outputs."""
+        self.inputs: list[Value] = []
+        self.ops: list[Node] = []
+        self.sink = Node(self, RETURN, (), ())
+        self.notes: dict[Note, None] = {}
+        self.callback: Callback | None = None
+        self.sources: tuple[int, ...] = ()
+        """The source nodes that new ops work for."""
+        self.known_values: dict[object, Value] = {}
+        self.errors: dict[int, str] = {}
+        """The text of each error marker, by the number that its definition carries."""
+        self.memo: dict[object, Any] = {}
+        """What passes work out once for all the trials of a search."""
+        self.options = {
+            **settings.options,
+            "tcm_size": settings.machine.tcm_bytes,
+            "tcm_size_for_tiling": settings.tiling_bytes,
+        }
+
+    def check_handle(self, builds: bool = False) -> Callback:
+        if self.callback is None:
+            raise PackageError("an op handle was used after the callback that received it ended")
+        if builds and not self.callback.may_build:
+            raise PackageError(f"{self.callback.stage} may inspect the graph, but not build on it")
+        return self.callback
+
+    def may_name(self, kind: str) -> bool:
+        """Only the built-in package knows its ops beyond the `QNN_` ones."""
+        is_public = not kind.startswith("q::") or kind.startswith("q::QNN_")
+        return is_public or self.check_handle().package == DEFAULT_PACKAGE
+
+    def own(self, references: Sequence[OpRef]) -> list[Value]:
+        self.check_handle(builds=True)
+        values = [ref for ref in references if isinstance(ref, Value) and ref.op.graph is self]
+        if len(values) != len(references):
+            raise PackageError(
+                "inputs must be tensors of this graph, such as op.inputs[0] or "
+                f"op.create(...).reference(), not {list(references)}"
+            )
+        return values
+
+    def plain(self, definitions: Sequence[OutputDef]) -> Sequence[OutputDef]:
+        """A plugin's shapes may be lists, and its numbers NumPy's, which no blob can hold."""
+        if self.check_handle().package == DEFAULT_PACKAGE:
+            return definitions
+        if not all(isinstance(definition, OutputDef) for definition in definitions):
+            raise PackageError(f"results must be a list of OutputDef, not {definitions}")
+        return [
+            OutputDef(ElementType(kind), tuple(map(int, shape)), QuantParameters(int(z), float(s)))
+            for kind, shape, (z, s) in definitions
+        ]
+
+    def note(self, sources: Sequence[int], stage: str, text: str) -> None:
+        if sources:
+            self.notes[Note(sources[0], stage, text)] = None
+
+    def add_input(self, definition: OutputDef) -> Value:
+        self.inputs.append(Node(self, INPUT, (), [definition]).results[0])
+        return self.inputs[-1]
+
+    def error(self, description: str) -> Value:
+        number = len(self.errors) + 1
+        self.errors[number] = description
+        definition = OutputDef(ElementType.INVALID, (), QuantParameters(number))
+        return Node(self, ERROR, (), [definition], description).results[0]
+
+    def constant(self, array: Array, definition: OutputDef) -> Value:
+        def make() -> Value:
+            data = array.view(definition.type.dtype).reshape(definition.shape)
+            return Node(self, CONSTANT, (), [definition], data).results[0]
+
+        if array.nbytes > _MOST_SHARED_BYTES:
+            return make()
+        key = (definition, array.tobytes())
+        return self.known_values.get(key) or self.known_values.setdefault(key, make())
+
+    def slice(self, value: Value, start: Shape, extent: Shape) -> Value:
+        definition = value.definition.with_shape(extent)
+        if value.op.kind != CONSTANT:
+            return Node(self, SLICE, [value], [definition], start).results[0]
+        # Every row of tiles asks for the same weights, and must find them already in TCM.
+        key = (value, start, extent)
+        if key not in self.known_values:
+            box = tuple(slice(at, at + size) for at, size in zip(start, extent, strict=True))
+            self.known_values[key] = self.constant(value.data[box], definition)
+        return self.known_values[key]
+
+    def nodes(self) -> list[Node]:
+        """Return every node that the outputs need, producers first and `ops` in their order."""
+        needed = set(walk([self.sink], set()))
+        return list(walk([*filter(needed.__contains__, self.ops), self.sink], set()))
+
+    def link(self) -> list[Node]:
+        """Work out every value's users, and return `nodes()`."""
+        nodes = self.nodes()
+        for node in nodes:
+            for result in node.results:
+                result.users = []
+            for operand in node.operands:
+                operand.users.append(node)
+        return nodes

@@ -1,0 +1,126 @@
+"""Chooses each op's layouts for the whole graph at once, so that its tiles agree.
+
+    %y = qhpi.op "q::QNN_Add" (%a, %b) {nodes = [3], prefers = 1}
+
+The first kernel that matches decides the unit. Among that unit's matching kernels, the choice has
+the fewest padded bytes and conversions: QHPI does not let cost functions choose. The search is
+dynamic programming, which is exact on trees and shares a fork's cost among its branches.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from qcompiler.passes.qhpi.graph.ir import GraphPass
+from qcompiler.passes.qhpi.graph.model import Graph
+from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Origins, Value
+from qcompiler.passes.qhpi.kernels.matching import (
+    Candidate,
+    matches,
+    no_kernel_error,
+    takes_any_layout,
+)
+from qcompiler.qhpi import AnyLayout
+from qcompiler.qhpi.layouts import flat_layout, stored_bytes
+
+
+@dataclass(frozen=True)
+class ChooseLayoutsPass(GraphPass):
+    name = "qhpi-choose-layouts"
+
+    def transform(self, graph: Graph) -> None:
+        choose_layouts(graph)
+
+
+class _Read(NamedTuple):
+    """A tensor, and the layout in which a consumer wants it."""
+
+    value: Value
+    layout: AnyLayout
+
+
+def choose_layouts(graph: Graph) -> None:
+    graph.link()
+    options = _options(graph)
+    origins, machine = Origins(), graph.settings.machine
+    # A conversion is one more launch to wait for, in which time HVX could have moved this much.
+    delay = machine.launch_cycles + machine.sync_cycles
+    launch_bytes = delay * machine.hvx_copy_bytes * machine.hvx_threads
+
+    def conversion(read: _Read, made: AnyLayout) -> float:
+        if made == read.layout:
+            return 0
+        sizes = (stored_bytes(read.value.definition, layout) for layout in (made, read.layout))
+        return launch_bytes + sum(sizes)
+
+    def reads(op: Node, option: Candidate) -> list[_Read]:
+        return [
+            _Read(origin, layout)
+            for operand, signature, layout in zip(
+                op.operands, option.inputs, option.input_layouts, strict=True
+            )
+            if not takes_any_layout(signature)
+            for origin in origins[operand]
+        ]
+
+    totals: dict[Node, list[float]] = {}
+    """For each option of an op, what it costs together with all that comes before it."""
+    supplies: dict[_Read, float] = {}
+
+    def supply(read: _Read) -> float:
+        if read not in supplies:
+            value, producer = read.value, read.value.op
+            if producer in options:
+                share = 1 / max(producer.consumer_count, 1)
+                supplies[read] = min(
+                    total * share + conversion(read, option.output_layouts[value.output_number])
+                    for total, option in zip(totals[producer], options[producer], strict=True)
+                )
+            else:
+                supplies[read] = conversion(read, flat_layout(len(value.shape)))
+        return supplies[read]
+
+    for op, own in options.items():
+        costs = [0.0]
+        if len(own) > 1:
+            costs = [_padded_bytes(op, o) + sum(map(supply, reads(op, o))) for o in own]
+        totals[op] = [cost - min(costs) for cost in costs]
+
+    demands: dict[Node, dict[_Read, None]] = defaultdict(dict)
+    for output in graph.sink.operands:
+        for origin in origins[output]:
+            demands[origin.op][_Read(origin, flat_layout(len(origin.shape)))] = None
+    for op, own in reversed(options.items()):
+        costs = [
+            total + sum(conversion(r, o.output_layouts[r.value.output_number]) for r in demands[op])
+            for total, o in zip(totals[op], own, strict=True)
+        ]
+        chosen = own[costs.index(min(costs))]
+        op.prefers = chosen.position
+        for read in reads(op, chosen):
+            demands[read.value.op][read] = None
+
+
+def _options(graph: Graph) -> dict[Node, list[Candidate]]:
+    """Return each op's matching kernels, one for each set of layouts."""
+    options, unmatched = {}, []
+    for op in graph.ops:
+        found: dict[tuple[AnyLayout, ...], Candidate] = {}
+        for candidate in matches(op):
+            if next(iter(found.values()), candidate).kernel.resources == candidate.kernel.resources:
+                found.setdefault(candidate.layouts, candidate)
+        if found:
+            options[op] = list(found.values())
+        elif not (op.info.build_tile or op.info.late_rewrite):
+            unmatched.append(op)
+    if unmatched:
+        raise no_kernel_error(unmatched)
+    return options
+
+
+def _padded_bytes(op: Node, option: Candidate) -> int:
+    return sum(
+        stored_bytes(value.definition, layout)
+        for value, layout in zip(op.operands + op.results, option.layouts, strict=True)
+        if value.op.kind != CONSTANT or value.definition.size > 1
+    )

@@ -1,0 +1,1 @@
+"""Passes on the model itself: folding, inlining, support rules and partitioning."""

@@ -1,0 +1,167 @@
+"""Decides where each node runs, in as few partitions as dependencies allow.
+
+    %y = tfl.op 0 "CONV_2D" (...) {epoch = 1}
+    %z = tfl.op 1 "WHERE" (%y) {epoch = 2, refusal = ["op-list", ...]}
+
+The CPU and the NPU take turns, called epochs, and each node goes into the first that it can.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec.structs import astuple
+from xdsl.context import Context
+from xdsl.dialects import builtin
+from xdsl.passes import ModulePass
+
+from qcompiler.dialects import tfl
+from qcompiler.errors import OptionError
+from qcompiler.passes.lowering.builder import ELEMENT_TYPES
+from qcompiler.passes.settings import Settings, configuration
+from qcompiler.passes.tfl.support import is_folded, judge, refusal
+from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.manifest import Refusal
+from qcompiler.tflite.records import Node, Subgraph, Tensor
+from qcompiler.tflite.tfl import node_ops, read_subgraph, subgraph_ops
+
+
+class Verdicts(NamedTuple):
+    """Both are by node index."""
+
+    epochs: dict[int, int]
+    refusals: dict[int, Refusal]
+
+
+class Cut(NamedTuple):
+    """The nodes of one partition, and the tensors at its edges."""
+
+    epoch: int
+    nodes: list[Node]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+@dataclass(frozen=True)
+class PartitionPass(ModulePass):
+    name = "tfl-partition"
+
+    def apply(self, ctx: Context, op: builtin.ModuleOp) -> None:
+        for subgraph_op in subgraph_ops(op):
+            epochs, refusals = partition(read_subgraph(subgraph_op), *configuration(op))
+            for node_op in node_ops(subgraph_op):
+                index = node_op.field("index")
+                node_op.set_field("epoch", epochs[index])
+                if index in refusals:
+                    node_op.set_field("refusal", astuple(refusals[index]))
+
+
+def read_verdicts(subgraph_op: tfl.SubgraphOp) -> Verdicts:
+    ops = {op.field("index"): op for op in node_ops(subgraph_op)}
+    if any(op.epoch is None for op in ops.values()):
+        raise OptionError("the nodes have no epochs yet: run tfl-partition first")
+    return Verdicts(
+        {index: op.field("epoch") for index, op in ops.items()},
+        {index: Refusal(*op.field("refusal")) for index, op in ops.items() if op.refusal},
+    )
+
+
+def partition(subgraph: Subgraph, settings: Settings, registry: Registry) -> Verdicts:
+    """The nodes of an inlined composite share an index, and so go together or not at all."""
+    units: dict[int, list[Node]] = defaultdict(list)
+    refusals = {
+        node: refusal(rule, offense)
+        for graph, node, rule, offense in settings.failures
+        if graph == subgraph.index
+    }
+    for node in subgraph.nodes:
+        units[node.index].append(node)
+        if found := judge(subgraph.index, node, settings, registry):
+            refusals.setdefault(node.index, found)
+    epochs = _epochs(subgraph, units, refusals)
+    sizes = Counter(epoch for epoch in epochs.values() if epoch % 2)
+    if 0 < settings.max_partitions < len(sizes):
+        kept = dict(sizes.most_common(settings.max_partitions))
+        for index, epoch in epochs.items():
+            if epoch % 2 and epoch not in kept and not all(map(is_folded, units[index])):
+                refusals[index] = refusal("max-partitions", f"there are {len(sizes)} partitions")
+        epochs = _epochs(subgraph, units, refusals)
+    return Verdicts(epochs, refusals)
+
+
+def _epochs(
+    subgraph: Subgraph, units: dict[int, list[Node]], refusals: dict[int, Refusal]
+) -> dict[int, int]:
+    """Return each node's epoch, and refuse the folded nodes that the CPU needs."""
+    readers: dict[Tensor, list[int]] = defaultdict(list)
+    for node in subgraph.nodes:
+        for tensor in node.present_inputs:
+            readers[tensor].append(node.index)
+    folded = {
+        index: [reader for tensor in nodes[-1].outputs for reader in readers[tensor]]
+        for index, nodes in reversed(units.items())
+        if all(map(is_folded, nodes))
+    }
+    has_partition = any(index not in refusals and index not in folded for index in units)
+    for index, consumers in folded.items():
+        results = [tensor for tensor in units[index][-1].outputs if tensor in subgraph.outputs]
+        if refused := [consumer for consumer in consumers if consumer in refusals]:
+            refusals.setdefault(index, refusal("feeds-cpu", f"node {refused[0]} is on the CPU"))
+        elif not has_partition or any(t.type not in ELEMENT_TYPES or 0 in t.shape for t in results):
+            refusals.setdefault(index, refusal("feeds-cpu", "no partition can give its result"))
+
+    epochs: dict[int, int] = {}
+    ready: dict[Tensor, int] = {}
+    last_effect = 0
+    for index, nodes in units.items():
+        on_npu = index not in refusals
+        if on_npu and index in folded:
+            continue
+        needs = (t for n in nodes for t in n.present_inputs if t.data is None or not on_npu)
+        epoch = max((ready.get(tensor, 0) for tensor in needs), default=0)
+        has_effects = not on_npu and any(map(_has_effects, nodes))
+        epoch = max(epoch, last_effect if has_effects else 0)
+        epochs[index] = epoch = epoch + (epoch % 2 != on_npu)
+        last_effect = epoch if has_effects else last_effect
+        ready.update((tensor, epoch) for node in nodes for tensor in node.outputs)
+    first = min((epoch for epoch in epochs.values() if epoch % 2), default=1)
+    for index, consumers in folded.items():
+        if index not in epochs:
+            epochs[index] = min((epochs.get(c, first) for c in consumers), default=first)
+    return dict(sorted(epochs.items()))
+
+
+def _has_effects(node: Node) -> bool:
+    """Tell whether a node may touch state, so that its order among such nodes matters."""
+    tensors = (*node.present_inputs, *node.outputs)
+    return (
+        not node.outputs
+        or bool(node.called_subgraphs)
+        or any(tensor.is_variable or tensor.type == "RESOURCE" for tensor in tensors)
+    )
+
+
+def cuts(subgraph: Subgraph, epochs: dict[int, int]) -> Sequence[Cut]:
+    """Return the partitions, in the order in which they run."""
+    members: dict[int, list[Node]] = defaultdict(list)
+    made_in: dict[Tensor, int] = {}
+    leaving = set(subgraph.outputs)
+    for node in subgraph.nodes:
+        epoch = epochs[node.index]
+        members[epoch].append(node)
+        made_in.update((tensor, epoch) for tensor in node.outputs)
+        if epoch % 2 == 0 or not is_folded(node):
+            leaving.update(t for t in _computed(node) if made_in.get(t) != epoch)
+    found = []
+    for epoch, nodes in sorted(members.items()):
+        if epoch % 2:
+            needs = (tensor for node in nodes if not is_folded(node) for tensor in _computed(node))
+            inputs = [tensor for tensor in dict.fromkeys(needs) if made_in.get(tensor) != epoch]
+            outputs = [tensor for node in nodes for tensor in node.outputs if tensor in leaving]
+            found.append(Cut(epoch, nodes, inputs, outputs))
+    return found
+
+
+def _computed(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.present_inputs if tensor.data is None]

@@ -1,0 +1,78 @@
+"""Whether one node may run on the NPU, and if not, why."""
+
+from collections.abc import Iterator
+
+from qcompiler.passes.lowering.backends import BACKEND_RULES
+from qcompiler.passes.lowering.claims import is_claimed, lowering_for
+from qcompiler.passes.lowering.framework import Lowering, Rule, Support
+from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
+from qcompiler.passes.settings import Settings
+from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.manifest import Refusal
+from qcompiler.tflite.records import Node
+
+_REASONS = {
+    "op-list": (
+        "The op must be on the delegate's list.",
+        "Replace it with listed ops (see `qcompiler ops`), or claim it in an op package.",
+    ),
+    "custom-op": (
+        "A custom op must be claimed by an op package.",
+        "Pass a package that claims it in op_packages.",
+    ),
+    "skipped": ("The node must not be skipped.", "Take it out of skip_ops and skip_nodes."),
+    "max-partitions": (
+        "Its partition must be among the largest that max_partitions allows.",
+        "Raise max_partitions.",
+    ),
+    "feeds-cpu": (
+        "A node with a constant result must have all its consumers on the NPU.",
+        "Mend its consumer.",
+    ),
+    "fits-tcm": (
+        "Its smallest tile must fit in TCM.",
+        "Raise vtcm_mb or, if the target has no more, make the node smaller.",
+    ),
+    "kernel": (
+        "A kernel must accept its operands.",
+        "Add such a kernel to the op package, or change the node's types.",
+    ),
+}
+
+
+def refusal(rule: str, offense: str) -> Refusal:
+    """Word a refusal that no lowering's rule gives."""
+    requirement, remedy = _REASONS[rule]
+    return Refusal(rule, requirement, offense, remedy)
+
+
+def judge(subgraph: int, node: Node, settings: Settings, registry: Registry) -> Refusal | None:
+    """Return why a node stays on the CPU, or None if nothing about the node itself says so."""
+    if node.op in settings.skip_ops:
+        return refusal("skipped", f"{node.op} is in skip_ops")
+    if subgraph == 0 and node.index in settings.skip_nodes:
+        return refusal("skipped", f"{node.index} is in skip_nodes")
+    if is_folded(node):
+        return None
+    lowering = lowering_for(node, registry)
+    if lowering is None:
+        return refusal("custom-op" if node.is_custom else "op-list", f"it is {node.op}")
+    support = Support(settings.backend, settings.machine, settings.floats)
+    for rule in rules_of(lowering, is_claimed(node, lowering)):
+        if offense := rule.offense(node, support):
+            return Refusal(rule.name, rule.requirement, offense, rule.remedy)
+    return None if lowering.lower else refusal("op-list", f"it is {node.op} of computed values")
+
+
+def rules_of(lowering: Lowering, claimed: bool = False) -> Iterator[Rule]:
+    """Yield the rules that a node must keep, in the order in which they are tried."""
+    yield from GENERAL_RULES
+    if not claimed and lowering.lower:
+        yield from BACKEND_RULES
+    yield from lowering.rules
+    if lowering.computes:
+        yield FLOAT_PRECISION
+
+
+def is_folded(node: Node) -> bool:
+    return bool(node.outputs) and node.outputs[0].data is not None

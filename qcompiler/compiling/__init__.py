@@ -1,0 +1,1 @@
+"""From a model and its options to a context: one compile, a cached one, or a sweep."""

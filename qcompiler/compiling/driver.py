@@ -1,0 +1,162 @@
+"""Runs the pipeline for some options, and wraps what it gives in a blob."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from qcompiler.compiling.options import CompileOptions, Hooks
+from qcompiler.litert.inputs import shapes_by_tensor
+from qcompiler.passes.describe import describe_graph
+from qcompiler.passes.dump import Dumper
+from qcompiler.passes.lowering.claims import lowering_for, needs_litert_shapes
+from qcompiler.passes.pipeline import Compiled, Pipeline
+from qcompiler.passes.settings import Settings
+from qcompiler.passes.tfl.inline import COMPOSITE
+from qcompiler.qhpi import Array
+from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.blob import Blob
+from qcompiler.runtime.manifest import Entry, Graph, Manifest, needs_litert, partition_name
+from qcompiler.runtime.program import Launch
+from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.records import Model
+from qcompiler.version import __version__
+
+
+def settings_for(options: CompileOptions) -> Settings:
+    backend = options.chip.backend
+    flags = {
+        "fold_relu": options.fold_relu,
+        "short_conv_hmx": options.short_conv_hmx,
+        "fp16_sums": backend == "gpu" and options.precision == "fp16",
+    }
+    return Settings(
+        options.machine,
+        backend,
+        "fp16" if options.precision == "hybrid" else options.precision,
+        {name: int(value) for name, value in flags.items()},
+        tuple(options.skip_ops),
+        tuple(map(int, options.skip_nodes)),
+        int(options.max_partitions or 0),
+    )
+
+
+def compile_file(
+    source: ModelSource,
+    name: str,
+    options: CompileOptions,
+    registry: Registry,
+    hooks: Hooks,
+) -> Blob:
+    """Compile a model into a blob that holds its CPU nodes too."""
+    model = read_resized(source, options, registry)
+    blob, compiled = compile_records(model, name, options, registry, hooks)
+    constants = _detached(blob.constants)
+    if not any(map(needs_litert, blob.manifest.graphs)):
+        return Blob(blob.manifest, constants)
+    from qcompiler.litert.remainder import Partition, write_remainder
+
+    steps: dict[int, list[Partition | int]] = {}
+    for graph, (_, (epochs, refusals)) in zip(
+        blob.manifest.graphs, compiled.subgraphs, strict=True
+    ):
+        timed: list[tuple[int, Partition | int]] = [(epochs[n], n) for n in sorted(refusals)]
+        for number, (nodes, inputs, outputs) in enumerate(
+            (p.nodes, p.inputs, p.outputs) for p in graph.partitions
+        ):
+            step = Partition(partition_name(graph.index, number), nodes, inputs, outputs)
+            timed.append((epochs[nodes[0]], step))
+        steps[graph.index] = [step for _, step in sorted(timed, key=lambda pair: pair[0])]
+    return Blob(blob.manifest, constants, write_remainder(source, model, steps))
+
+
+def compile_records(
+    model: Model, name: str, options: CompileOptions, registry: Registry, hooks: Hooks
+) -> tuple[Blob, Compiled]:
+    """Compile the NPU's share. The tensors of `model` get the shapes that were worked out."""
+    watch = Dumper(options.dump_ir, hooks.watch) if options.dump_ir else hooks.watch
+    pipeline = Pipeline(
+        settings_for(options),
+        registry,
+        options.optimization,
+        options.strict,
+        options.passes or {},
+        watch,
+        hooks.on_stage,
+        hooks.seconds,
+    )
+    with _no_collections():
+        compiled = pipeline.run(model)
+        originals = {subgraph.index: subgraph for subgraph in model.subgraphs}
+        graphs = [
+            describe_graph(originals[subgraph.index], subgraph, verdicts, compiled.programs)
+            for subgraph, verdicts in compiled.subgraphs
+        ]
+    manifest = Manifest(
+        __version__,
+        name,
+        options.chip.name,
+        options.chip.backend,
+        options.machine.tcm_bytes,
+        options.chip.error,
+        options.recorded(),
+        _needed_packages(graphs, registry),
+        graphs,
+        [Entry(s.key, s.subgraph, dict(s.inputs), dict(s.outputs)) for s in model.signatures],
+    )
+    return Blob(manifest, compiled.constants), compiled
+
+
+def read_resized(source: ModelSource, options: CompileOptions, registry: Registry) -> Model:
+    """Read a model and give its inputs their shapes. LiteRT works out what no lowering can."""
+    model = read_model(source)
+    entries = {0, *(signature.subgraph for signature in model.signatures)}
+    for index in (reached := list(entries)):  # The bodies of composites are inlined.
+        composites = (node for node in model.subgraphs[index].nodes if node.op == COMPOSITE)
+        reached += {body for node in composites for body in node.called_subgraphs} - {*reached}
+    nodes = [node for index in reached for node in model.subgraphs[index].nodes]
+    is_known = all(lowering_for(node, registry) or node.op == COMPOSITE for node in nodes)
+    is_resized = bool(options.input_shapes)
+    if not is_known or any(needs_litert_shapes(node, registry, is_resized) for node in nodes):
+        from qcompiler.litert.shapes import refresh_shapes
+
+        refresh_shapes(source, model, options.input_shapes)
+        return model
+    main = model.subgraphs[0]
+    aliases = next((entry.inputs for entry in model.signatures if entry.subgraph == 0), None)
+    for index, shape in shapes_by_tensor(main, options.input_shapes, aliases).items():
+        main.tensors[index].shape = shape
+    return model
+
+
+def _detached(constants: Sequence[Array]) -> list[Array]:
+    """Copy the constants that still lie in the model's file, which may be written over."""
+    return [data if _owner(data).flags.owndata else _frozen_copy(data) for data in constants]
+
+
+def _owner(array: Array) -> Array:
+    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
+
+
+def _frozen_copy(data: Array) -> Array:
+    return np.frombuffer(data.tobytes(), np.uint8)
+
+
+def _needed_packages(graphs: list[Graph], registry: Registry) -> dict[str, str]:
+    tasks = (task for graph in graphs for part in graph.partitions for task in part.program.tasks)
+    ops = {task.op for task in tasks if isinstance(task, Launch)}
+    names = sorted({op.partition("::")[0] for op in ops})
+    return {name: registry.packages[name].version for name in names}
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """A compile frees next to nothing until it ends, and collections would take a third of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

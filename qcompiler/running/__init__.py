@@ -1,0 +1,1 @@
+"""A compiled model: loading it, running it, and its summary. Nothing here needs xDSL."""

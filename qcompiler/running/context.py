@@ -1,0 +1,174 @@
+"""A compiled model: running it, saving it and loading it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from qcompiler.errors import PackageError
+from qcompiler.qhpi import DEFAULT_PACKAGE, Array
+from qcompiler.qhpi.package import Registry
+from qcompiler.running.inner import InnerTensor, Probe
+from qcompiler.running.packages import PackageSource, registry_of
+from qcompiler.running.runner import Runner, RunOptions
+from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
+from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
+from qcompiler.runtime.executor import choose_instruction_set
+from qcompiler.runtime.manifest import Entry, Graph, find_signature
+
+if TYPE_CHECKING:
+    from qcompiler.compiling.options import CompileOptions
+    from qcompiler.report.views import Report
+    from qcompiler.running.summary import Summary
+    from qcompiler.tflite.reader import ModelSource
+
+_CORES = os.cpu_count() or 1
+
+
+class Context:
+    """What `compile` and `load` return. Several threads may call it."""
+
+    def __init__(
+        self,
+        blob: Blob,
+        registry: Registry,
+        instruction_set: str | None = None,
+        origin: "tuple[ModelSource, CompileOptions] | None" = None,
+    ) -> None:
+        self._blob = blob
+        self._registry = registry
+        self._runner = Runner(blob, registry, instruction_set)
+        self._calls: dict[str | None, tuple[Graph, list[TensorSpec], dict[str, int]]] = {}
+        self._origin = origin
+
+    def __repr__(self) -> str:
+        return f"<Context of {self._blob.manifest.model} for {self._blob.manifest.target}>"
+
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
+    @cached_property
+    def report(self) -> "Report":
+        """Findings, tables, pictures and the IR, for a notebook or for one HTML file."""
+        from qcompiler.report.views import Report
+
+        return Report(self)
+
+    @cached_property
+    def summary(self) -> "Summary":
+        """What runs where, how long it takes and what it moves, for the main subgraph."""
+        return self.signature_summary(None)
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return self.signature_inputs(None)
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return self.signature_outputs(None)
+
+    @property
+    def signatures(self) -> list[str]:
+        return [entry.key for entry in self._blob.manifest.signatures]
+
+    def signature_summary(self, signature: str | None) -> "Summary":
+        from qcompiler.running.summary import summarize
+
+        return summarize(self._blob.manifest, self._find(signature)[0])
+
+    def signature_inputs(self, signature: str | None) -> list[TensorSpec]:
+        graph, entry = self._find(signature)
+        return _specs(graph, graph.inputs, entry.inputs if entry and signature else {})
+
+    def signature_outputs(self, signature: str | None) -> list[TensorSpec]:
+        graph, entry = self._find(signature)
+        return _specs(graph, graph.outputs, entry.outputs if entry and signature else {})
+
+    def run(
+        self,
+        inputs: Inputs,
+        *,
+        signature: str | None = None,
+        threads: int | None = None,
+        checked: bool = False,
+        seed: int = 0,
+        cpu_kernels: str = "reference",
+    ) -> list[Array]:
+        """Run on arrays in input order, or by name, and return new arrays in output order.
+
+        `threads` are the host's, all of them by default; results do not depend on them. `checked`
+        poisons free memory, checks every access against the plan, and takes the tasks in a random
+        legal order, from `seed`. `cpu_kernels` are LiteRT's for the nodes that fall back:
+        reference, optimized or default.
+        """
+        graph, arrays = self._arranged(inputs, signature)
+        count = _CORES if threads is None else threads
+        return self._runner.run(graph, arrays, RunOptions(count, checked, seed, cpu_kernels))
+
+    def reset(self) -> None:
+        """Forget the state, such as an LSTM's, that lasts from one run to the next."""
+        self._runner.reset()
+
+    def inner_tensors(
+        self, inputs: Inputs, *, signature: str | None = None, checked: bool = False
+    ) -> list[InnerTensor]:
+        """Run the same schedule from a fresh state, and return every node's results in order."""
+        graph, arrays = self._arranged(inputs, signature)
+        return self._probe(graph).read(arrays, RunOptions(_CORES, checked))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the context blob. The file appears whole or not at all."""
+        write_blob(self._blob, path)
+
+    def to_bytes(self) -> bytes:
+        return b"".join(blob_chunks(self._blob))
+
+    def _arranged(self, inputs: Inputs, signature: str | None) -> tuple[Graph, list[Array]]:
+        if signature not in self._calls:
+            graph, entry = self._find(signature)
+            names = entry.inputs.items() if entry else ()
+            aliases = {name: graph.inputs.index(at) for name, at in names if at in graph.inputs}
+            self._calls[signature] = graph, self.signature_inputs(signature), aliases
+        graph, specs, aliases = self._calls[signature]
+        return graph, arrange(inputs, specs, aliases)
+
+    def _probe(self, graph: Graph) -> Probe:
+        return Probe(self._blob, self._registry, graph, self._runner._instruction_set)
+
+    def _find(self, signature: str | None) -> tuple[Graph, Entry | None]:
+        return find_signature(self._blob.manifest, signature)
+
+
+def load(
+    blob: str | os.PathLike[str] | bytes,
+    *,
+    op_packages: Iterable[PackageSource] = (),
+    instruction_set: str | None = None,
+) -> Context:
+    """Open a context blob, given as a path or as bytes, with the op packages that it needs.
+
+    `instruction_set` is avx512vnni, avx512, avx2, portable or numpy; by default, the host's best.
+    """
+    if instruction_set is not None:
+        choose_instruction_set(instruction_set)
+    opened, registry = read_blob(blob), registry_of(op_packages)
+    for name, version in opened.manifest.packages.items():
+        registry.discover(name=name)
+        if name not in registry.packages:
+            raise PackageError(
+                f"the blob needs the op package {name!r}, version {version}: "
+                "give it in op_packages (--op-package)"
+            )
+        given = registry.packages[name].version
+        earlier = map(str, range(1, int(given))) if name == DEFAULT_PACKAGE else ()
+        if version not in (given, *earlier):
+            raise PackageError(
+                f"the blob needs version {version} of the op package {name!r}, not {given}: "
+                "give that version, or compile the model again"
+            )
+    return Context(opened, registry, instruction_set)
+
+
+def _specs(graph: Graph, indices: Sequence[int], names: dict[str, int]) -> list[TensorSpec]:
+    aliases = {index: name for name, index in names.items()}
+    return [spec_of(graph.tensors[index], aliases.get(index)) for index in indices]

@@ -1,0 +1,188 @@
+"""The figures of a compile: what runs where, how long it takes, and what it moves."""
+
+import math
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from qcompiler.running.tensors import spec_of
+from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
+from qcompiler.runtime.timing.simulation import lower_bound_cycles, simulate
+from qcompiler.runtime.timing.traffic import Traffic, traffic
+from qcompiler.targets import Accuracy
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A node that runs on the CPU, and why."""
+
+    node: int
+    op: str
+    name: str
+    rule: str
+    requirement: str
+    offense: str
+    remedy: str
+    operations: int
+    """Its multiply-accumulates, or the elements of its results where those are more."""
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """The fallbacks of one op under one rule."""
+
+    op: str
+    rule: str
+    nodes: tuple[int, ...]
+    operations: int
+    share: float
+    """Of the whole model's operations."""
+
+
+@dataclass(frozen=True)
+class InexactOutput:
+    """An output that may differ from LiteRT's."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Figures for one run of the main subgraph, or of a signature.
+
+    Times cover the NPU's share alone.
+    """
+
+    model: str
+    target: str
+    backend: str
+    nodes: int
+    nodes_delegated: int
+    partitions: int
+    macs: int
+    latency_ms: float
+    latency_error: Accuracy | None
+    """The median and 90th percentile of predictions' relative errors; None if uncalibrated."""
+    cycles: int
+    lower_bound_cycles: int
+    """What no schedule of these tiles could beat."""
+    roofline_cycles: int
+    """What no schedule of any tiles could beat."""
+    ddr_read_bytes: int
+    ddr_write_bytes: int
+    spill_bytes: int
+    fill_bytes: int
+    spill_buffer_bytes: int
+    tcm_peak_bytes: int
+    tcm_size_bytes: int
+    fallbacks: tuple[Fallback, ...]
+    blockers: tuple[Blocker, ...]
+    """The costliest first."""
+    inexact_outputs: tuple[InexactOutput, ...]
+    other_fallbacks: dict[str, int]
+    """For each other signature with nodes on the CPU, how many. Its own summary says why."""
+
+    @property
+    def latency_is_partial(self) -> bool:
+        """Whether some nodes run on the CPU, whose time is not predicted."""
+        return self.nodes_delegated < self.nodes
+
+    def to_dict(self) -> dict[str, Any]:
+        error = self.latency_error and self.latency_error._asdict()
+        return asdict(self) | {
+            "latency_error": error,
+            "latency_is_partial": self.latency_is_partial,
+        }
+
+    def __str__(self) -> str:
+        from qcompiler.report.text import summary_text
+
+        return summary_text(self)
+
+    def _repr_html_(self) -> str:
+        from qcompiler.report import markup, overview
+
+        return markup.card(overview.heading(self), overview.figures(self))
+
+
+def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
+    graph = graph or manifest.graphs[0]
+    on_cpu = {g.index: sum(node.partition is None for node in g.nodes) for g in manifest.graphs}
+    timelines = [simulate(partition.program) for partition in graph.partitions]
+    moved = [traffic(timeline.program, timeline) for timeline in timelines]
+    totals = {name: [getattr(one, name) for one in moved] for name in Traffic._fields}
+    fallbacks = tuple(
+        Fallback(
+            n.index, n.op, n.name, r.rule, r.requirement, r.offense, r.remedy, _operations(n, graph)
+        )
+        for n in graph.nodes
+        if (r := n.refusal)
+    )
+    return Summary(
+        model=manifest.model,
+        target=manifest.target,
+        backend=manifest.backend,
+        nodes=len(graph.nodes),
+        nodes_delegated=sum(node.partition is not None for node in graph.nodes),
+        partitions=len(graph.partitions),
+        macs=sum(node.macs for node in graph.nodes),
+        latency_ms=sum(timeline.latency_ms for timeline in timelines),
+        latency_error=manifest.latency_error,
+        cycles=sum(math.ceil(timeline.cycles) for timeline in timelines),
+        lower_bound_cycles=sum(lower_bound_cycles(timeline.program) for timeline in timelines),
+        roofline_cycles=sum(map(_roofline_cycles, [graph] * len(moved), graph.partitions, moved)),
+        ddr_read_bytes=sum(totals["ddr_read_bytes"]),
+        ddr_write_bytes=sum(totals["ddr_write_bytes"]),
+        spill_bytes=sum(totals["spill_bytes"]),
+        fill_bytes=sum(totals["fill_bytes"]),
+        spill_buffer_bytes=max(totals["spill_buffer_bytes"], default=0),
+        tcm_peak_bytes=max(totals["tcm_peak_bytes"], default=0),
+        tcm_size_bytes=manifest.tcm_bytes,
+        fallbacks=fallbacks,
+        blockers=_blockers(fallbacks, sum(_operations(node, graph) for node in graph.nodes)),
+        inexact_outputs=tuple(
+            InexactOutput(graph.tensors[index].name, f"node {node.index}: {node.inexact}")
+            for node in graph.nodes
+            for index in node.outputs
+            if node.inexact and index in graph.outputs
+        ),
+        other_fallbacks={
+            entry.key: on_cpu[entry.graph]
+            for entry in manifest.signatures
+            if entry.graph != graph.index and on_cpu.get(entry.graph)
+        },
+    )
+
+
+def _operations(node: NodeInfo, graph: Graph) -> int:
+    return max(node.macs, sum(math.prod(graph.tensors[index].shape) for index in node.outputs))
+
+
+def _blockers(fallbacks: tuple[Fallback, ...], total: int) -> tuple[Blocker, ...]:
+    groups: dict[tuple[str, str], list[Fallback]] = defaultdict(list)
+    for fallback in fallbacks:
+        groups[fallback.op, fallback.rule].append(fallback)
+    blockers = []
+    for (op, rule), members in groups.items():
+        operations = sum(member.operations for member in members)
+        nodes = tuple(member.node for member in members)
+        blockers.append(Blocker(op, rule, nodes, operations, operations / max(total, 1)))
+    return tuple(sorted(blockers, key=lambda blocker: -blocker.operations))
+
+
+def _roofline_cycles(graph: Graph, partition: Partition, moved: Traffic) -> int:
+    """Useful products at the peak of all units, or weights, inputs and outputs through DDR once."""
+    machine, compute, weights = partition.program.machine, 0.0, 0
+    for node in (graph.nodes[index] for index in partition.nodes):
+        if node.macs and node.outputs:
+            kind = graph.tensors[node.outputs[0]].type
+            hmx = {"INT16": machine.hmx_int16_macs, "FLOAT32": machine.hmx_fp16_macs}
+            peak = hmx.get(kind, machine.hmx_int8_macs) * machine.has_hmx
+            compute += node.macs / (peak + machine.hvx_macs * machine.hvx_threads)
+            weights += node.constant_bytes // (2 if kind == "FLOAT32" else 1)
+    specs = [spec_of(graph.tensors[index]) for index in partition.inputs + partition.outputs]
+    edges = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    # Shared weights, and inputs that are only partly read, need fewer bytes than they count for.
+    needed = min(weights + edges, moved.ddr_read_bytes + moved.ddr_write_bytes)
+    return math.floor(max(compute, needed / machine.ddr_bytes) + machine.graph_cycles)

@@ -1,0 +1,48 @@
+"""Digests of a subgraph, for cache keys. There are two, so that a miss can say what differed.
+
+They cover what the records hold, which is all that a compiled partition depends on. Options that
+`options.py` does not declare, and constants with no NumPy type, are not among that.
+"""
+
+import numpy as np
+import xxhash
+
+from qcompiler.tflite.records import Subgraph, Tensor
+
+
+def structure_digest(subgraph: Subgraph) -> str:
+    """Digest the nodes, their options and wiring, and each tensor apart from its values."""
+    digest = xxhash.xxh3_128()
+    for node in subgraph.nodes:
+        wiring = [tensor and tensor.index for tensor in node.inputs], _indices(node.outputs)
+        options = sorted(node.options.items()), node.custom_options
+        digest.update(repr((node.index, node.op, node.is_custom, wiring, options)).encode())
+    digest.update(repr((_indices(subgraph.inputs), _indices(subgraph.outputs))).encode())
+    for tensor in _used_tensors(subgraph):
+        roles = tensor.data is None, tensor.is_variable, tensor.is_dynamic
+        digest.update(repr((tensor.index, tensor.name, tensor.type, tensor.shape, roles)).encode())
+        if quantization := tensor.quantization:
+            digest.update(repr((quantization.axis, len(quantization.scales))).encode())
+            digest.update(np.array(quantization.scales + quantization.zero_points, float).data)
+    return digest.hexdigest()
+
+
+def constants_digest(subgraph: Subgraph) -> str:
+    """Digest the values of the constants in use."""
+    digest = xxhash.xxh3_128()
+    for tensor in _used_tensors(subgraph):
+        if tensor.data is not None:
+            digest.update(repr((tensor.index, tensor.data.nbytes)).encode())
+            digest.update(tensor.data.ravel().view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _indices(tensors: list[Tensor] | tuple[Tensor, ...]) -> list[int]:
+    return [tensor.index for tensor in tensors]
+
+
+def _used_tensors(subgraph: Subgraph) -> list[Tensor]:
+    used = {*subgraph.inputs, *subgraph.outputs}
+    for node in subgraph.nodes:
+        used.update(node.present_inputs, node.outputs)
+    return sorted(used, key=lambda tensor: tensor.index)

@@ -1,0 +1,76 @@
+"""What LiteRT makes of a model, even of one with custom ops that only an op package knows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qcompiler.errors import UnsupportedError
+from qcompiler.litert.child import LiteRTError
+from qcompiler.litert.oracle import run_oracle
+from qcompiler.litert.remainder import write_remainder
+from qcompiler.qhpi import Array
+from qcompiler.running.inner import InnerTensor
+from qcompiler.runtime.manifest import Graph
+from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.records import Node
+
+
+class Reference(NamedTuple):
+    tensors: Mapping[int, Array]
+    """From the reference kernels, by index. The results of nodes that LiteRT lacks are absent."""
+    default_outputs: Mapping[int, Array] | None
+    """From the kernels that LiteRT uses unless told otherwise, if they can run the model."""
+
+
+def ask_litert(
+    source: ModelSource,
+    graph: Graph,
+    signature: str | None,
+    inputs: Sequence[Array],
+    ours: Sequence[InnerTensor],
+) -> Reference:
+    """Where LiteRT lacks a custom op, it goes on from our results for that node."""
+    model = read_model(source)
+    subgraph = model.subgraphs[graph.index]
+    for tensor, values in zip(subgraph.inputs, inputs, strict=True):
+        tensor.shape = values.shape
+    found = {tensor.number: tensor.values for tensor in ours}
+    lent: dict[int, Array] = {}
+    cut, nodes = source, subgraph.nodes
+    while True:
+        given = [*inputs, *lent.values()]
+        shapes = {position: values.shape for position, values in enumerate(given)}
+        try:
+            result = run_oracle(
+                cut, given, all_tensors=True, input_shapes=shapes, signature=signature
+            )
+            break
+        except LiteRTError as error:
+            lacking = [n for n in nodes if n.is_custom and n.op == error.lacking_op]
+            if not lacking:
+                raise
+        lent |= {t.index: _whole(node, found[t.index]) for node in lacking for t in node.outputs}
+        nodes = [node for node in nodes if node not in lacking]
+        edges = [*subgraph.inputs, *(subgraph.tensors[index] for index in lent)]
+        model.subgraphs[graph.index] = replace(subgraph, inputs=edges)
+        cut = write_remainder(source, model, {graph.index: [node.index for node in nodes]})
+    tensors = result.tensors | dict(zip(graph.outputs, result.outputs, strict=True))
+    tensors = {index: values for index, values in tensors.items() if index not in lent}
+    try:
+        default = run_oracle(
+            cut, given, kernels="default", input_shapes=shapes, signature=signature
+        )
+    except LiteRTError:
+        return Reference(tensors, None)
+    return Reference(tensors, dict(zip(graph.outputs, default.outputs, strict=True)))
+
+
+def _whole(node: Node, values: Array | None) -> Array:
+    if values is None:
+        raise UnsupportedError(
+            f"LiteRT lacks {node}, and cannot go on from its result, which was fused away: "
+            "leave the result's consumer to the CPU with skip_nodes"
+        )
+    return values.view(np.ndarray)  # Nothing reads a part that was never computed.
