@@ -29,6 +29,8 @@ class Settings(NamedTuple):
     """The nodes that an earlier attempt could not compile: subgraph, node, rule and offense."""
     tile_counts: tuple[int, ...] = ()
     """For checking ops: how many tiles to ask for along each of the last dimensions."""
+    runtime: str = "qnn"
+    """Whose rules decide what is delegated: litert, qnn-delegate or qnn."""
 
     @property
     def floats(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from qcompiler.compiling.options import OPTIMIZATIONS, CompileOptions
+from qcompiler.compiling.options import OPTIMIZATIONS, RUNTIMES, CompileOptions
 from qcompiler.errors import OptionError, OutputError
 from qcompiler.running.context import Context, load
 
@@ -34,6 +34,7 @@ def _indices(text: str) -> list[int]:
 _FLAGS: dict[str, dict[str, Any]] = {
     "target": {"help": "a chip (see `qcompiler targets`) or a target file; sm8650 by default"},
     "backend": {"choices": ("htp", "dsp", "gpu"), "help": "by default, the target's NPU"},
+    "runtime": {"choices": RUNTIMES, "help": "whose verdicts to give; on the HTP, litert"},
     "vtcm_mb": {"type": float, "metavar": "MB", "help": "the size of TCM; by default, all of it"},
     "hvx_threads": {"type": int, "metavar": "N", "help": "by default, all of them"},
     "precision": {

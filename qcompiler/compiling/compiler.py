@@ -23,9 +23,10 @@ _log = logging.getLogger(__name__)
 def compile(model: ModelSource, **options: Any) -> Context:
     """Compile a TFLite model, given as a path or as bytes.
 
-    The keywords, which `docs/compiling.md` describes, are: target, backend, vtcm_mb, hvx_threads,
-    precision, optimization, performance_mode, input_shapes, op_packages, strict, skip_ops,
-    skip_nodes, max_partitions, fold_relu, short_conv_hmx, cache_dir, model_token, dump_ir, passes.
+    The keywords, which `docs/compiling.md` describes, are: target, backend, runtime, vtcm_mb,
+    hvx_threads, precision, optimization, performance_mode, input_shapes, op_packages, strict,
+    skip_ops, skip_nodes, max_partitions, fold_relu, short_conv_hmx, cache_dir, model_token,
+    dump_ir, passes.
     """
     check_keywords(options)
     return compile_with(model, CompileOptions(**options))

@@ -39,6 +39,7 @@ def settings_for(options: CompileOptions) -> Settings:
         tuple(options.skip_ops),
         tuple(map(int, options.skip_nodes)),
         int(options.max_partitions or 0),
+        runtime=options.chosen_runtime,
     )
 
 

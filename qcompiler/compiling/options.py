@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("fp16", "quantized")
 GPU_PRECISIONS = ("fp16", "fp32", "hybrid")
+RUNTIMES = ("litert", "qnn-delegate", "qnn")
 OPTIMIZATIONS = ("prepare", "inference", "o3")
 _OPTIONAL: dict[str, tuple[tuple[type, ...], str]] = {
     "cache_dir": ((str, os.PathLike), "the path of a folder"),
@@ -37,6 +38,8 @@ class CompileOptions:
     """A chip's name, or a target file."""
     backend: str | None = None
     """htp, dsp or gpu. By default, the target's own NPU."""
+    runtime: str | None = None
+    """Whose verdicts to give: litert, qnn-delegate or qnn. By default, litert on the HTP."""
     vtcm_mb: float | None = None
     """By default, all of the target's."""
     hvx_threads: int | None = None
@@ -70,6 +73,12 @@ class CompileOptions:
     def __post_init__(self) -> None:
         precisions = GPU_PRECISIONS if self.chip.backend == "gpu" else PRECISIONS
         _require_choice("precision", self.precision, precisions)
+        _require_choice("runtime", self.chosen_runtime, RUNTIMES)
+        if self.runtime == "litert" and self.chip.backend != "htp":
+            raise OptionError(
+                f"the litert runtime is known on the htp backend only, and this is "
+                f"{self.chip.backend}: choose qnn-delegate or qnn"
+            )
         _require_choice("optimization", self.optimization, OPTIMIZATIONS)
         _require_list("skip_ops", self.skip_ops, str, "names such as SOFTMAX")
         _require_list("skip_nodes", self.skip_nodes, Integral, "node indices")
@@ -84,6 +93,11 @@ class CompileOptions:
     def chip(self) -> Target:
         """The target, as the chosen backend sees it."""
         return load_target(self.target).for_backend(self.backend)
+
+    @property
+    def chosen_runtime(self) -> str:
+        default = "litert" if self.chip.backend == "htp" else "qnn-delegate"
+        return default if self.runtime is None else self.runtime
 
     @cached_property
     def machine(self) -> Machine:
@@ -101,6 +115,7 @@ class CompileOptions:
     def recorded(self) -> dict[str, str | int | float | bool | None]:
         """Return what a blob keeps of the options. Its programs hold the machine."""
         return {
+            "runtime": self.chosen_runtime,
             "vtcm_mb": self.machine.tcm_bytes / 2**20,
             "hvx_threads": self.machine.hvx_threads,
             "precision": self.precision,

@@ -139,6 +139,7 @@ def compile_options(options: Options, log: logging.Logger) -> CompileOptions:
     return CompileOptions(
         target=target,
         backend=backend,
+        runtime="qnn-delegate",
         performance_mode=_brief(getattr(options, f"{backend}_performance_mode")),
         skip_ops=[op if isinstance(op, str) else OPERATORS[op] for op in options.skip_ops],
         op_packages=packages_of(options.op_package_options),

@@ -126,7 +126,7 @@ def test_options_reach_the_compiler(options, keywords):
     np.testing.assert_equal(
         run(EXAMPLE, delegate), reference_outputs(EXAMPLE, random_inputs(EXAMPLE))
     )
-    usual = {"precision": "quantized", "performance_mode": "default"}
+    usual = {"precision": "quantized", "performance_mode": "default", "runtime": "qnn-delegate"}
     context = qc.compile(EXAMPLE.read_bytes(), **usual | keywords)
     assert delegate.summary == context.summary
     assert delegate._manifest.options == context._blob.manifest.options
