@@ -25,6 +25,7 @@ from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
+from qcompiler.dialects.constants import ConstantAttr
 from qcompiler.dialects.literals import LiteralAttr, parse_literal, print_literal
 from qcompiler.dialects.syntax import LiteralOp, verify_definition_order
 from qcompiler.qhpi import (
@@ -313,5 +314,5 @@ QHPI = Dialect(
         *(GraphOp, NoteOp, ConstantOp, ShapeOp, ErrorOp, SliceOp, ConcatOp),
         *(ViewOp, CopyOp, PackageOp, ReturnOp),
     ],
-    [TensorType, LiteralAttr, PackagesAttr],
+    [TensorType, ConstantAttr, LiteralAttr, PackagesAttr],
 )

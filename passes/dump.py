@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from qcompiler.dialects.literals import WEIGHTS_FOLDER, Constant, WeightsPrinter
+from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant, WeightsPrinter
 from qcompiler.files import make_folder, write_atomically
 
 

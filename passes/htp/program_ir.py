@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from qcompiler.dialects import htp, qhpi
-from qcompiler.dialects.literals import Constant
+from qcompiler.dialects.constants import Constant
 from qcompiler.passes.htp.placement.builder import Placed
 from qcompiler.passes.qhpi.graph.ir import EDGES, note_ops, read_note, tensor_type
 from qcompiler.passes.qhpi.tiling.footprint import in_pages

@@ -6,9 +6,6 @@ from qcompiler.qhpi import AnyLayout, ElementType, Layout, MemLoc, Signature, St
 PARAMETER = Signature(ElementType.ANY, Layout.FLAT_6, Storage.DIRECT, MemLoc.DDR_ONLY)
 """A small constant, which stays in DDR, where precomputation can read it."""
 
-CLAMPED: dict[str, int] = {}
-"""Where each op takes its clamp, by full name. A RELU after such an op narrows that clamp."""
-
 
 def in_tcm(
     element: ElementType, layout: AnyLayout = Layout.FLAT_6, allow_padding: bool = False

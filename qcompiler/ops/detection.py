@@ -98,4 +98,4 @@ _KERNEL = Kernel(
     cost=_cost,
 )
 
-OPS = [OpInfo("Detect", [_KERNEL])]
+OPS = [OpInfo("Detect", [_KERNEL], inputs="encodings, scores, anchors, thresholds, counts")]

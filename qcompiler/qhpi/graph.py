@@ -61,6 +61,13 @@ class Op(Protocol):
         """The data inputs, then the parameters."""
 
     @property
+    def input_names(self) -> Sequence[str]:
+        """A name for each input, or none at all if its `OpInfo` gives none."""
+
+    def input(self, name: str) -> OpRef | None:
+        """Return the first input of this name, if there is one."""
+
+    @property
     def outputs(self) -> Sequence[OutputDef]: ...
 
     @property

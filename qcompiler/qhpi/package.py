@@ -4,11 +4,12 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from qcompiler.errors import PackageError
 from qcompiler.qhpi.graph import Op, OpRef
+from qcompiler.qhpi.inputs import InputNames
 from qcompiler.qhpi.kernels import Kernel
 from qcompiler.qhpi.source import Case, SourceNode
 from qcompiler.qhpi.tensor import Tensor
@@ -37,6 +38,12 @@ class OpInfo:
     """`Op`, or `package::Op`."""
     kernels: Sequence[Kernel] = ()
     _: KW_ONLY
+    inputs: str | Sequence[str] | None = None
+    """Names for its inputs, as in "x, weights, scales?" or "parts..., axis".
+
+    Dumps show them, and other counts are refused. An input named `clamp` is a constant of the
+    lowest and the highest stored result, which a RELU after the op is folded into.
+    """
     early_rewrite: RewriteOpFunc | None = None
     """Replaces the op before tiling. What it makes is rewritten in turn."""
     shape_required: TileShapeRequired | None = None
@@ -72,6 +79,10 @@ class OpInfo:
 
     By default there is one, with that tensor for each argument of `reference`.
     """
+
+    @cached_property
+    def input_names(self) -> InputNames | None:
+        return None if self.inputs is None else InputNames(self.inputs)
 
     @property
     def claimed_ops(self) -> Sequence[str]:
@@ -109,6 +120,10 @@ class OpPackage:
         kernels = info.kernels
         if not isinstance(kernels, Sequence) or not all(isinstance(k, Kernel) for k in kernels):
             return ["its kernels must be a list of Kernel"]
+        try:
+            _ = info.input_names
+        except (TypeError, ValueError) as error:
+            return [str(error)]
         faults = {
             f"its name must be `Op` or `{self.name}::Op`": package != self.name or not op,
             **{

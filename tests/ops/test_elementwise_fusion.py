@@ -195,7 +195,7 @@ def test_a_plugin_builds_on_the_public_ops():
 @pytest.mark.parametrize(
     ("name", "more", "problem"),
     [
-        ("Add", [], "takes 2 inputs"),
+        ("Add", [], r"takes 2 to 3 inputs \(a, b, clamp\?\), not 1"),
         ("Add", [np.zeros(7, np.float16)], "do not broadcast"),
         ("LeakyRelu", [np.zeros(2, np.float32)], "lacks a constant of the right size"),
         ("Lookup", [np.zeros(256, np.float16)], "takes bytes"),

@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from qcompiler.dialects import qhpi
-from qcompiler.dialects.literals import Constant
+from qcompiler.dialects.constants import Constant
 from qcompiler.dialects.syntax import LiteralOp
 from qcompiler.errors import PackageError
 from qcompiler.passes.qhpi.graph import nodes as kinds

@@ -151,6 +151,15 @@ class Node:
         return tuple(self.operands)
 
     @property
+    def input_names(self) -> Sequence[str]:
+        names = self.info.input_names if self.is_package_op else None
+        return names.of(len(self.operands)) if names else ()
+
+    def input(self, name: str) -> Value | None:
+        names = self.input_names
+        return self.inputs[names.index(name)] if name in names else None
+
+    @property
     def outputs(self) -> Sequence[OutputDef]:
         self.graph.check_handle()
         return () if self.kind == ERROR else [result.definition for result in self.results]
@@ -214,6 +223,9 @@ class Node:
         name = name if "::" in name else f"{DEFAULT_PACKAGE}::{name}"
         if name not in graph.registry.ops or not graph.may_name(name):
             return graph.error(f"no package offers an op called {name!r}").op
+        names = graph.registry.ops[name].input_names
+        if names and (objection := names.objection(len(operands))):
+            return graph.error(f"{name} {objection}").op
         outputs = graph.plain(outputs)
         if not outputs or not all(map(_is_storable, outputs)):
             causes = filter(None, map(self.output_error_description, outputs))

@@ -169,6 +169,7 @@ OPS = [
     OpInfo(
         "FoldTaps",
         _KERNELS,
+        inputs="x, window",
         shape_required=lambda op: (1, 1, 1, NO_TILING),
         build_tile=_build_tile,
     )

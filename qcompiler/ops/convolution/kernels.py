@@ -15,7 +15,7 @@ from itertools import chain, product
 import numpy as np
 
 from qcompiler.ops.arithmetic.requantize import SCALING, requantize
-from qcompiler.ops.common import CLAMPED, PARAMETER, in_tcm, require
+from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.native import native_call
 from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, result_image
 from qcompiler.ops.windows.geometry import Axis, read_window, taps, tile_input, window_parameter
@@ -278,7 +278,10 @@ def _info(name: str, unit: Resource, layouts: dict[ElementType, tuple[Layout, ..
         for layout in layouts[element]
         for kernel in _kernels(unit, element, layout)
     ]
-    return OpInfo(name, kernels, shape_required=_shape_required, build_tile=_build_tile)
+    inputs = "x, weights, scaling, clamp, window, form, earlier_sums?"
+    return OpInfo(
+        name, kernels, inputs=inputs, shape_required=_shape_required, build_tile=_build_tile
+    )
 
 
 _EVERY_LAYOUT = {element: (*BLOCKED.get(element, ()), Layout.FLAT_6) for element in WEIGHT_TYPES}
@@ -286,4 +289,3 @@ _EVERY_LAYOUT = {element: (*BLOCKED.get(element, ()), Layout.FLAT_6) for element
 _HMX_LAYOUTS = {element: _EVERY_LAYOUT[element][:2] for element in SUMS}
 
 OPS = [_info(HMX_CONV, Resource.HMX, _HMX_LAYOUTS), _info(HVX_CONV, Resource.HVX, _EVERY_LAYOUT)]
-CLAMPED.update({HMX_CONV: 3, HVX_CONV: 3})

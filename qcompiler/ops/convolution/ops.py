@@ -80,7 +80,6 @@ def _float_sums(op: Op) -> int:
 
 def _windowed(name: str, rank: int, build: Callable[[Op, Layer], OpRef]) -> OpInfo:
     def rewrite(op: Op) -> OpRef:
-        require(len(op.inputs) in (5, 6), f"{op.name} takes five or six inputs")
         layer = _layer(op, read_window(op.inputs[4].parameter, rank))
         source, weights, result = layer.source.shape, layer.weights.shape, layer.result.shape
         kernel = tuple(axis.kernel for axis in layer.window)
@@ -91,7 +90,7 @@ def _windowed(name: str, rank: int, build: Callable[[Op, Layer], OpRef]) -> OpIn
         require(agree and grouped, f"{op.name} cannot take {source} by {weights} to {result}")
         return build(op, layer)
 
-    return OpInfo(name, early_rewrite=rewrite)
+    return OpInfo(name, inputs="x, weights, bias, clamp, window, scales?", early_rewrite=rewrite)
 
 
 def _conv2d(op: Op, layer: Layer) -> OpRef:
@@ -177,7 +176,6 @@ def _padded(op: Op, value: OpRef, pads: list[tuple[int, int]]) -> OpRef:
 
 
 def _fully_connected(op: Op) -> OpRef:
-    require(len(op.inputs) in (4, 5), f"{op.name} takes four or five inputs")
     layer = _layer(op, (), Rounding.FLOAT if op.inputs[1].type.size == 1 else Rounding.WIDE)
     source, (*ones, channels, depth), shape = layer.source, layer.weights.shape, layer.result.shape
     rows = math.prod(shape[:-1])
@@ -192,7 +190,6 @@ def _fully_connected(op: Op) -> OpRef:
 
 
 def _matmul(op: Op) -> OpRef:
-    require(len(op.inputs) == 2, f"{op.name} takes two inputs")
     (left, right), result = op.inputs, op.outputs[0]
     require(len(left.shape) == len(right.shape) == 4, f"{op.name} takes rank 4")
     batches = all(size in (1, left.shape[dim]) for dim, size in enumerate(right.shape[:2]))
@@ -219,6 +216,10 @@ OPS = [
     _windowed("QNN_Conv3d", 3, _conv3d),
     _windowed("QNN_TransposeConv2d", 2, _transposed_conv),
     _windowed("QNN_TransposeConv3d", 3, _transposed_conv),
-    OpInfo("QNN_FullyConnected", early_rewrite=_fully_connected),
-    OpInfo("QNN_MatMul", early_rewrite=_matmul),
+    OpInfo(
+        "QNN_FullyConnected",
+        inputs="x, weights, bias, clamp, scales?",
+        early_rewrite=_fully_connected,
+    ),
+    OpInfo("QNN_MatMul", inputs="a, b", early_rewrite=_matmul),
 ]

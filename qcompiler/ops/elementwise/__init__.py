@@ -24,7 +24,7 @@ A scalar is a FLOAT32 constant of one element. Every name here follows `q::QNN_`
 
 from collections.abc import Sequence
 
-from qcompiler.ops.common import CLAMPED, in_tcm
+from qcompiler.ops.common import in_tcm
 from qcompiler.ops.elementwise import binding, fusion, programs
 from qcompiler.ops.elementwise.functions import FUNCTIONS, QUANTIZE, Function
 from qcompiler.ops.elementwise.kernels import Elementwise, Work
@@ -52,6 +52,7 @@ def _of_function(function: Function) -> Elementwise:
     work = Work(function.arity, function.is_slow, rescales=function.clamped)
     return Elementwise(
         function.op,
+        function.inputs,
         function,
         bind,
         lambda _: work,
@@ -106,6 +107,7 @@ _OPS = (
     *map(_of_function, FUNCTIONS),
     Elementwise(
         fusion.LOOKUP,
+        "x, table",
         programs.look_up,
         _bind_lookup,
         lambda _: Work(1),
@@ -114,9 +116,12 @@ _OPS = (
         fusion.rewrite_lookup,
         reblocks=[(_BYTES, _HALVES), (_BYTES, _SHORTS)],
     ),
-    Elementwise(programs.FORMULA, programs.evaluate_formula, _bind_formula, _formula_work, 1, 1),
+    Elementwise(
+        programs.FORMULA, "x, terms", programs.evaluate_formula, _bind_formula, _formula_work, 1, 1
+    ),
     Elementwise(
         programs.CHAIN,
+        "a, b, clamp, links, operands...",
         programs.evaluate_chain,
         _bind_chain,
         lambda inputs: Work(2 * (len(inputs) - 3), rescales=True),
@@ -124,10 +129,14 @@ _OPS = (
         parameters=2,
         has_more=True,
     ),
-    Elementwise(programs.ISLAND, programs.evaluate_island, _bind_island, _island_work, 2, 3),
+    Elementwise(
+        programs.ISLAND,
+        "a, b, a_table, b_table, link",
+        programs.evaluate_island,
+        _bind_island,
+        _island_work,
+        2,
+        3,
+    ),
 )
 OPS = [op.info() for op in _OPS]
-
-CLAMPED.update(
-    {function.op: 2 for function in FUNCTIONS if function.clamped}, **{programs.CHAIN: 2}
-)

@@ -22,12 +22,21 @@ class Function:
     _: KW_ONLY
     arity: int = 1
     """The inputs that broadcast against each other."""
-    scalars: int = 0
-    """The constants of one element that follow them."""
+    constants: Sequence[str] = ()
+    """The names of the constants of one element that follow them."""
     clamped: bool = False
     """Whether a clamp may follow them."""
     is_slow: bool = False
     """Whether it takes a function such as an exponential, a root or a division."""
+
+    @property
+    def scalars(self) -> int:
+        return len(self.constants)
+
+    @property
+    def inputs(self) -> str:
+        tensors = {1: "x", 2: "a, b", 3: "test, a, b"}[self.arity]
+        return ", ".join([tensors, *self.constants, *["clamp?"] * self.clamped])
 
     @property
     def op(self) -> str:
@@ -162,10 +171,12 @@ SQUARED_DIFFERENCE = _binary(
     "SquaredDifference", lambda a, b: np.square(a - b), quantized.squared_difference
 )
 RELU = Function("QNN_Relu", lambda x: np.maximum(x, 0), quantized.relu)
-RELU_MIN_MAX = Function("QNN_ReluMinMax", np.clip, quantized.relu_min_max, scalars=2)
+RELU_MIN_MAX = Function(
+    "QNN_ReluMinMax", np.clip, quantized.relu_min_max, constants=("low", "high")
+)
 SQUARE = Function("QNN_Square", np.square)
 CAST = Function("QNN_Cast", None, _cast)
-STATIC_CAST = Function("StaticCast", None, _static_cast, scalars=1)
+STATIC_CAST = Function("StaticCast", None, _static_cast, constants=("is_unsigned",))
 QUANTIZE = Function("QNN_Quantize", None, _quantize)
 DEQUANTIZE = Function("QNN_Dequantize", None, lambda _, x: x.real)
 
@@ -186,7 +197,7 @@ FUNCTIONS = (
     Function("QNN_Or", None, _on_stored(np.logical_or), arity=2),
     Function("QNN_Not", None, _on_stored(np.logical_not)),
     Function("QNN_Select", None, _on_stored(np.where), arity=3),
-    Function("QNN_LeakyRelu", _leaky, quantized.leaky_relu, scalars=1),
+    Function("QNN_LeakyRelu", _leaky, quantized.leaky_relu, constants=("slope",)),
     Function("QNN_Abs", np.abs, quantized.absolute),
     Function("QNN_Negate", np.negative),
     Function("QNN_Sign", np.sign),
@@ -194,7 +205,7 @@ FUNCTIONS = (
     Function("QNN_Ceil", np.ceil),
     Function("QNN_Round", np.rint),
     Function("QNN_HardSwish", _hard_swish, _by_width(quantized.hard_swish, sampled(_hard_swish))),
-    Function("ShiftRight", None, quantized.shift_right, scalars=1),
+    Function("ShiftRight", None, quantized.shift_right, constants=("bits",)),
     _smooth("Sigmoid", _sigmoid, _by_width(sampled(_sigmoid), curves.sigmoid_16)),
     _smooth("Tanh", _tanh, _by_width(sampled(_tanh), curves.tanh_16)),
     _smooth("Elu", _elu),

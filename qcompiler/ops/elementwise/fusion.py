@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcompiler.ops.common import CLAMPED, require
+from qcompiler.ops.common import require
 from qcompiler.ops.elementwise import functions, programs
 from qcompiler.ops.elementwise.functions import BY_OP, Function
 from qcompiler.ops.elementwise.operand import Operand
@@ -66,7 +66,6 @@ def rewrite_lookup(op: Op) -> Op | OpRef:
 def _check(op: Op, function: Function) -> None:
     inputs, shape = op.inputs, op.outputs[0].shape
     count = function.arity + function.scalars
-    require(count <= len(inputs) <= count + function.clamped, f"{op.name} takes {count} inputs")
     shapes = [value.shape for value in inputs[: function.arity]]
     require(
         all(len(own) == len(shape) for own in shapes)
@@ -152,13 +151,14 @@ def _as_island(op: Op, function: Function) -> Op | None:
 def _clamp_producer(op: Op, low: float, high: float) -> Op | None:
     """Return the producer of the op's input with a narrower clamp, if it has one to narrow."""
     producer = op.inputs[0].op
-    position = CLAMPED.get(producer.name)
-    if position is None or producer.num_uses > 1 or list(producer.outputs) != list(op.outputs):
+    clamp = producer.input("clamp")
+    if not (clamp and clamp.is_constant and clamp.definition.size == 2):
+        return None
+    if producer.num_uses > 1 or list(producer.outputs) != list(op.outputs):
         return None
     inputs = list(producer.inputs)
-    clamp = inputs[position]
     narrowed = np.clip(clamp.data, low, high).astype(clamp.type.dtype)
-    inputs[position] = op.create_constant(narrowed, clamp.definition)
+    inputs[producer.input_names.index("clamp")] = op.create_constant(narrowed, clamp.definition)
     op.note("folded into the clamp of its producer")
     return op.create(producer.name, inputs, op.outputs)
 

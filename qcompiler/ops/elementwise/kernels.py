@@ -39,6 +39,7 @@ class Elementwise(NamedTuple):
     """An op whose inputs are `arity` tensors, then `parameters`, then perhaps small tensors."""
 
     name: str
+    inputs: str
     evaluate: Evaluation
     bind: Callable[[RuntimeHandle, Tensor, Sequence[Tensor]], NativeCall | None]
     work: Callable[[Sequence[Tensor]], Work]
@@ -52,7 +53,11 @@ class Elementwise(NamedTuple):
 
     def info(self) -> OpInfo:
         return OpInfo(
-            self.name, [*self._kernels()], early_rewrite=self.rewrite, build_tile=self._build_tile
+            self.name,
+            [*self._kernels()],
+            inputs=self.inputs,
+            early_rewrite=self.rewrite,
+            build_tile=self._build_tile,
         )
 
     def _kernels(self) -> Iterator[Kernel]:

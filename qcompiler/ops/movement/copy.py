@@ -46,4 +46,4 @@ _KERNEL = Kernel(
     precompute=_bind,
 )
 
-OPS = [OpInfo("Copy", [_KERNEL])]
+OPS = [OpInfo("Copy", [_KERNEL], inputs="x, box")]

@@ -98,4 +98,4 @@ _KERNEL = Kernel(
     precompute=_bind,
 )
 
-OPS = [OpInfo("Gather", [_KERNEL], build_tile=_build_tile)]
+OPS = [OpInfo("Gather", [_KERNEL], inputs="table, indices, strides", build_tile=_build_tile)]

@@ -114,7 +114,7 @@ _SCATTER = Kernel(
 _TOP_K = Kernel(top_k, [anywhere(_ANY), PARAMETER], [in_tcm(_ANY)], Resource.HVX, cost=_top_k_cost)
 
 OPS = [
-    OpInfo("OneHot", [_ONE_HOT], build_tile=_one_hot_tile),
-    OpInfo("Scatter", [_SCATTER], build_tile=_scatter_tile),
-    OpInfo("TopK", [_TOP_K], build_tile=_top_k_tile),
+    OpInfo("OneHot", [_ONE_HOT], inputs="indices, values, first", build_tile=_one_hot_tile),
+    OpInfo("Scatter", [_SCATTER], inputs="indices, updates, rows", build_tile=_scatter_tile),
+    OpInfo("TopK", [_TOP_K], inputs="x, first", build_tile=_top_k_tile),
 ]

@@ -66,6 +66,11 @@ def _moves(output: Tensor, inputs: Sequence[Tensor]) -> list[Move]:
 
 
 OPS = [
-    OpInfo("Mirror", kernels_in_each_layout("mirror", _moves, 1), build_tile=_build_tile),
-    OpInfo("QNN_MirrorPad", early_rewrite=_rewrite),
+    OpInfo(
+        "Mirror",
+        kernels_in_each_layout("mirror", _moves, 1),
+        inputs="x, runs",
+        build_tile=_build_tile,
+    ),
+    OpInfo("QNN_MirrorPad", inputs="x, reflection", early_rewrite=_rewrite),
 ]

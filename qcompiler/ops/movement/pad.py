@@ -44,4 +44,11 @@ def _moves(output: Tensor, inputs: Sequence[Tensor]) -> list[Move]:
     return moves
 
 
-OPS = [OpInfo("QNN_Pad", kernels_in_each_layout("pad", _moves, 2), build_tile=_build_tile)]
+OPS = [
+    OpInfo(
+        "QNN_Pad",
+        kernels_in_each_layout("pad", _moves, 2),
+        inputs="x, padding, fill",
+        build_tile=_build_tile,
+    )
+]

@@ -134,14 +134,13 @@ def _tile(shape: Shape, multiples: Shape) -> IndexMap:
     return IndexMap((0,) * len(shape), tuple(axes))
 
 
-def _by_map(name: str, make_map: Callable[[Shape, Shape], IndexMap]) -> OpInfo:
+def _by_map(name: str, parameter: str, make_map: Callable[[Shape, Shape], IndexMap]) -> OpInfo:
     def rewrite(op: Op) -> OpRef:
-        require(len(op.inputs) == 2, f"{op.name} takes a tensor and a parameter")
         index_map = make_map(op.inputs[0].shape, op.inputs[1].parameter)
         _check_result(op, index_map.shape)
         return _simplest(op, op.inputs[0], index_map)
 
-    return OpInfo(name, early_rewrite=rewrite)
+    return OpInfo(name, inputs=("x", parameter), early_rewrite=rewrite)
 
 
 def _concat(op: Op) -> OpRef:
@@ -262,12 +261,18 @@ _KERNELS = [_kernel(ElementType.ANY, Layout.FLAT_6, Layout.FLAT_6)] + [
 ]
 
 OPS = [
-    OpInfo("Rearrange", _KERNELS, shape_required=_shape_required, build_tile=_build_tile),
-    OpInfo("QNN_Reshape", early_rewrite=_reshape),
-    OpInfo("QNN_Concat", early_rewrite=_concat),
-    _by_map("QNN_Transpose", _transpose),
-    _by_map("QNN_DepthToSpace", _depth_to_space),
-    _by_map("QNN_SpaceToDepth", _space_to_depth),
-    _by_map("QNN_StridedSlice", _strided_slice),
-    _by_map("QNN_Tile", _tile),
+    OpInfo(
+        "Rearrange",
+        _KERNELS,
+        inputs="x, index_map",
+        shape_required=_shape_required,
+        build_tile=_build_tile,
+    ),
+    OpInfo("QNN_Reshape", inputs="x", early_rewrite=_reshape),
+    OpInfo("QNN_Concat", inputs="parts..., axis", early_rewrite=_concat),
+    _by_map("QNN_Transpose", "permutation", _transpose),
+    _by_map("QNN_DepthToSpace", "block", _depth_to_space),
+    _by_map("QNN_SpaceToDepth", "block", _space_to_depth),
+    _by_map("QNN_StridedSlice", "ranges", _strided_slice),
+    _by_map("QNN_Tile", "multiples", _tile),
 ]

@@ -135,6 +135,7 @@ _FUNCTIONS = [
         lambda rows: np.square(rows.values),
         _l2_norm,
         _KEPT_TYPES,
+        setting="is_signed",
         needs_peak=False,
     ),
 ]

@@ -123,7 +123,7 @@ def _public(name: str, combine: Combine, is_mean: bool = False) -> OpInfo:
         source = wide_squares(op, source) if combine == Combine.SUM else source
         return reduction(op, source, result, plan)
 
-    return OpInfo(name, early_rewrite=rewrite)
+    return OpInfo(name, inputs="x", early_rewrite=rewrite)
 
 
 def _count_boxes(source: Shape, box: Shape) -> Shape:
@@ -263,7 +263,12 @@ def _kernels() -> Iterator[Kernel]:
 
 OPS = [
     OpInfo(
-        _NAME, [*_kernels()], early_rewrite=_split, shape_required=_steps, build_tile=_build_tile
+        _NAME,
+        [*_kernels()],
+        inputs="x, clamp, plan, box",
+        early_rewrite=_split,
+        shape_required=_steps,
+        build_tile=_build_tile,
     ),
     _public("QNN_ReduceSum", Combine.SUM),
     _public("QNN_ReduceMean", Combine.SUM, is_mean=True),

@@ -58,6 +58,8 @@ class RowFunction(NamedTuple):
     types: Sequence[tuple[ElementType, ElementType]]
     """Of the input and the result."""
     bind: PrecomputeFunction | None = None
+    setting: str = "beta"
+    """The name of the op's second input."""
     needs_peak: bool = True
 
 
@@ -151,7 +153,20 @@ def row_ops(function: RowFunction) -> list[OpInfo]:
         "Finish": vector_kernel(finish, [flat, PARAMETER, flat, flat], flat, _piece_cost),
     }
     return [
-        OpInfo(f"QNN_{name}", early_rewrite=lambda op: _rewrite(function, op)),
-        OpInfo(name, [*kernels()], shape_required=whole_rows, build_tile=build_row_tile),
-        *(OpInfo(name + step, [k], build_tile=build_row_tile) for step, k in in_pieces.items()),
+        OpInfo(
+            f"QNN_{name}",
+            inputs=("x", function.setting),
+            early_rewrite=lambda op: _rewrite(function, op),
+        ),
+        OpInfo(
+            name,
+            [*kernels()],
+            inputs="x, table",
+            shape_required=whole_rows,
+            build_tile=build_row_tile,
+        ),
+        *(
+            OpInfo(name + step, [k], inputs="x, table, peak, total?", build_tile=build_row_tile)
+            for step, k in in_pieces.items()
+        ),
     ]

@@ -66,8 +66,10 @@ def _least_bytes(op: Op, axis: int) -> int:
     return 2 * source.shape[axis] * beside * source.type.size
 
 
-def _along_axis(name: str, kernels: Sequence[Kernel]) -> list[OpInfo]:
-    info = OpInfo(name, kernels, shape_required=_whole_axis, build_tile=_build_tile)
+def _along_axis(name: str, parameter: str, kernels: Sequence[Kernel]) -> list[OpInfo]:
+    info = OpInfo(
+        name, kernels, inputs=("x", parameter), shape_required=_whole_axis, build_tile=_build_tile
+    )
     return with_streaming(info, lambda op: _least_bytes(op, op.inputs[1].parameter[0]))
 
 
@@ -117,7 +119,7 @@ def _search(name: str, definition: Definition, is_min: bool) -> list[OpInfo]:
                 inputs = [in_tcm(element), PARAMETER]
                 yield vector_kernel(definition, inputs, index, _search_cost, bind)
 
-    return _along_axis(name, [*kernels()])
+    return _along_axis(name, "axis", [*kernels()])
 
 
 def cumulative_sum(result: Tensor, inputs: Sequence[Tensor]) -> Array:
@@ -156,11 +158,17 @@ def _response_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
 
 _SUM = vector_kernel(cumulative_sum, [_FLAT, PARAMETER], _FLAT, _sum_cost)
 _RESPONSE = vector_kernel(local_response, [_FLAT, PARAMETER], _FLAT, _response_cost)
-_LRN = OpInfo("QNN_Lrn", [_RESPONSE], shape_required=whole_rows, build_tile=build_row_tile)
+_LRN = OpInfo(
+    "QNN_Lrn",
+    [_RESPONSE],
+    inputs="x, coefficients",
+    shape_required=whole_rows,
+    build_tile=build_row_tile,
+)
 
 OPS = [
     *_search("QNN_Argmax", argmax, is_min=False),
     *_search("QNN_Argmin", argmin, is_min=True),
-    *_along_axis("QNN_CumulativeSum", [_SUM]),
+    *_along_axis("QNN_CumulativeSum", "scan", [_SUM]),
     *with_streaming(_LRN, lambda op: _least_bytes(op, 3)),
 ]

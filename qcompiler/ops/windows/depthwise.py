@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from qcompiler.ops.arithmetic.requantize import SCALING, Rounding, requantize, scaling_table
-from qcompiler.ops.common import CLAMPED, PARAMETER, in_tcm, require
+from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.native import native_call
 from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, padded_size
 from qcompiler.ops.streaming import with_streaming
@@ -142,10 +142,19 @@ def _least_bytes(op: Op) -> int:
     )
 
 
-_DEPTHWISE = OpInfo(_NAME, [*_kernels()], shape_required=whole_groups, build_tile=_build_tile)
+_DEPTHWISE = OpInfo(
+    _NAME,
+    [*_kernels()],
+    inputs="x, weights, scaling, clamp, window, multiplier",
+    shape_required=whole_groups,
+    build_tile=_build_tile,
+)
 
 OPS = [
-    OpInfo("QNN_DepthWiseConv2d", early_rewrite=_prepare),
+    OpInfo(
+        "QNN_DepthWiseConv2d",
+        inputs="x, weights, bias, clamp, window, scales",
+        early_rewrite=_prepare,
+    ),
     *with_streaming(_DEPTHWISE, _least_bytes),
 ]
-CLAMPED[_NAME] = 3

@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from qcompiler.ops.common import CLAMPED, PARAMETER, lane_bytes
+from qcompiler.ops.common import PARAMETER, lane_bytes
 from qcompiler.ops.native import native_call
 from qcompiler.ops.pixels import BLOCKED, Definition, bounds
 from qcompiler.ops.reductions.reduce import Combine, Finish, Plan, extremes, reduction
@@ -157,6 +157,7 @@ def _pool(name: str, definition: Definition, bind: PrecomputeFunction | None) ->
     info = OpInfo(
         name,
         kernels,
+        inputs="x, clamp, window, origin, border?",
         early_rewrite=_rewrite if bind else None,
         shape_required=whole_groups,
         build_tile=_build_tile,
@@ -169,4 +170,3 @@ OPS = [
     *_pool(_AVERAGE, pool_average, partial(_bind, True)),
     *_pool("QNN_L2Pool2d", pool_l2, None),
 ]
-CLAMPED.update({_MAX: 1, _AVERAGE: 1})

@@ -75,7 +75,7 @@ def _public(name: str, is_bilinear: bool) -> OpInfo:
             _NAME, [source, *tables, op.create_parameter(method, origin, 0, 0)], [result]
         )
 
-    return OpInfo(name, early_rewrite=rewrite)
+    return OpInfo(name, inputs="x, sampling", early_rewrite=rewrite)
 
 
 def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
@@ -148,7 +148,13 @@ _KERNELS = [
     for element in BLOCKED
     for kernel in sliding_kernels(resample, element, [PARAMETER] * 3, _cost, _bind)
 ]
-_RESAMPLE = OpInfo(_NAME, _KERNELS, shape_required=whole_groups, build_tile=_build_tile)
+_RESAMPLE = OpInfo(
+    _NAME,
+    _KERNELS,
+    inputs="x, rows, columns, method",
+    shape_required=whole_groups,
+    build_tile=_build_tile,
+)
 
 OPS = [
     *with_streaming(_RESAMPLE, _least_bytes),

@@ -1,0 +1,58 @@
+"""Provenance. A source node is `loc("3:conv_2d_0")`: its index in the file, and any label.
+
+An op that works for several has them fused, with its primary node first.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    CallSiteLoc,
+    FusedLoc,
+    LocationAttr,
+    NameLoc,
+    NoneAttr,
+    StringAttr,
+    UnknownLoc,
+)
+from xdsl.ir import Attribute, Operation
+
+
+@lru_cache(maxsize=1 << 12)
+def node_location(index: int, label: str = "") -> NameLoc:
+    return NameLoc(StringAttr(f"{index}:{label}"), NoneAttr())
+
+
+def fused(locations: Iterable[Attribute]) -> LocationAttr:
+    """Join locations in their order, each once."""
+    parts = list(dict.fromkeys(part for location in locations for part in parts_of(location)))
+    if len(parts) > 1:
+        return FusedLoc(ArrayAttr(parts), NoneAttr())
+    return parts[0] if parts else UnknownLoc()
+
+
+def parts_of(location: Attribute) -> Iterator[LocationAttr]:
+    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+        for part in location.locations.data:
+            yield from parts_of(part)
+    elif isinstance(location, LocationAttr) and not isinstance(location, UnknownLoc):
+        yield location
+
+
+def nodes_of(location: Attribute) -> tuple[int, ...]:
+    """Return the source nodes that a location names."""
+    nodes: list[int] = []
+    for part in parts_of(location):
+        if isinstance(part, CallSiteLoc):
+            nodes += nodes_of(part.caller)
+        elif isinstance(part, NameLoc):
+            index, colon, _ = part.desc.data.partition(":")
+            nodes += [int(index)] if colon and index.isdecimal() else nodes_of(part.location)
+    return tuple(dict.fromkeys(nodes))
+
+
+def locate(op: Operation) -> str:
+    """Name an op for a message, as in `%y = qhpi.op at loc("3:conv_2d_0")`."""
+    named = "".join(f"%{result.name_hint} = " for result in op.results[:1] if result.name_hint)
+    return named + op.name + ("" if isinstance(op.location, UnknownLoc) else f" at {op.location}")
