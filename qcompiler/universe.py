@@ -7,17 +7,17 @@ from typing import Any
 from xdsl.universe import Universe
 
 _PASSES = {
-    "tfl-fold": "fold:FoldPass",
-    "tfl-partition": "partition:PartitionPass",
-    "tfl-lower": "lower:LowerPass",
-    "qhpi-early-rewrite": "rewrite:EarlyRewritePass",
-    "qhpi-choose-layouts": "kernels.layouts:ChooseLayoutsPass",
-    "qhpi-tile": "tiling.tile:TilePass",
-    "qhpi-late-rewrite": "rewrite:LateRewritePass",
-    "qhpi-select-kernels": "kernels.select:SelectKernelsPass",
-    "htp-place": "htp:PlacePass",
-    "htp-schedule": "htp:SchedulePass",
-    "htp-validate": "htp:ValidatePass",
+    "tfl-fold": "tfl.fold:FoldPass",
+    "tfl-partition": "tfl.partition:PartitionPass",
+    "tfl-lower": "lowering.lower:LowerPass",
+    "qhpi-early-rewrite": "qhpi.rewrite:EarlyRewritePass",
+    "qhpi-choose-layouts": "qhpi.kernels.layouts:ChooseLayoutsPass",
+    "qhpi-tile": "qhpi.tiling.tile:TilePass",
+    "qhpi-late-rewrite": "qhpi.rewrite:LateRewritePass",
+    "qhpi-select-kernels": "qhpi.kernels.select:SelectKernelsPass",
+    "htp-place": "htp.stages:PlacePass",
+    "htp-schedule": "htp.stages:SchedulePass",
+    "htp-validate": "htp.stages:ValidatePass",
 }
 
 
@@ -32,5 +32,5 @@ UNIVERSE = Universe(
         name: _lazy(f"dialects.{name}:{name.upper()}") for name in ("tfl", "qhpi", "htp")
     },
     all_passes={name: _lazy(f"passes.{place}") for name, place in _PASSES.items()},
-    all_frontends={"tflite": _lazy("importer.tfl:TfliteFrontend")},
+    all_frontends={"tflite": _lazy("tflite.tfl:TfliteFrontend")},
 )
