@@ -43,7 +43,7 @@ from qcompiler.qhpi.package import Registry
 _MEMORIES = {"tcm": MemLoc.TCM_ONLY, "ddr": MemLoc.DDR_ONLY}
 
 
-class TensorSpec(NamedTuple):
+class TensorFormat(NamedTuple):
     """ANY and DDR_OR_TCM stand for a layout and a memory that are not chosen yet."""
 
     definition: OutputDef
@@ -52,13 +52,13 @@ class TensorSpec(NamedTuple):
 
 
 @irdl_attr_definition
-class TensorType(Data[TensorSpec], TypeAttribute):
+class TensorType(Data[TensorFormat], TypeAttribute):
     """`<1x8x8x32xquint8, 128, 0.05 as crouton_8 in tcm>`, with zero offset and step size."""
 
     name = "qhpi.tensor"
 
     @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> TensorSpec:
+    def parse_parameter(cls, parser: AttrParser) -> TensorFormat:
         with parser.in_angle_brackets():
             shape = tuple(parser.parse_dimension_list())
             if shape:
@@ -67,7 +67,7 @@ class TensorType(Data[TensorSpec], TypeAttribute):
             quant = []
             while parser.parse_optional_punctuation(","):
                 quant.append(parse_literal(parser))
-            spec = TensorSpec(OutputDef(element, shape, QuantParameters(*quant)))
+            spec = TensorFormat(OutputDef(element, shape, QuantParameters(*quant)))
             if parser.parse_optional_keyword("as"):
                 if parser.parse_optional_keyword("custom"):
                     spec = spec._replace(layout=ChunkedLayout(len(shape), parse_literal(parser)))
@@ -108,7 +108,7 @@ def _parse_word(parser: AttrParser, choices: dict[str, Any]) -> Any:
     return choices[word]
 
 
-def spec_of(value: SSAValue) -> TensorSpec:
+def spec_of(value: SSAValue) -> TensorFormat:
     return cast(TensorType, value.type).data
 
 

@@ -11,7 +11,7 @@ from qcompiler.errors import BlobError, PackageError
 from qcompiler.limits import MAX_AREA_BYTES, MAX_BLOCKS, MAX_RANK, MAX_TENSOR_BYTES
 from qcompiler.qhpi import Array, ElementType, Layout, Signature, chunked_layout
 from qcompiler.runtime.manifest import Graph, Manifest, Partition, needs_litert
-from qcompiler.runtime.memory import Geometry
+from qcompiler.runtime.memory import BufferGeometry
 from qcompiler.runtime.program import (
     DDR_ALIGNMENT,
     TCM_PAGE_BYTES,
@@ -107,7 +107,7 @@ def _check_partition(partition: Partition, graph: Graph) -> None:
     worked_for = {node for task in program.tasks for node in task.nodes}
     noted = {note.node for note in program.notes}
     _check_indices("the program", "node", {*partition.nodes, *worked_for, *noted}, graph.nodes)
-    held = {region.tensor for buffer in program.buffers for region in buffer.holds}
+    held = {region.tensor for buffer in program.buffers for region in buffer.regions}
     _check_indices(
         "the program", "tensor", {*partition.inputs, *partition.outputs, *held}, graph.tensors
     )
@@ -137,7 +137,7 @@ def _check_order(program: Program) -> None:
         issued[index] = True
 
 
-def _checked_geometry(index: int, stored: Format) -> Geometry:
+def _checked_geometry(index: int, stored: Format) -> BufferGeometry:
     def fault(text: str) -> BlobError:
         return BlobError(f"format {index} ({stored.type.name}, shape {stored.shape}) {text}")
 
@@ -150,7 +150,7 @@ def _checked_geometry(index: int, stored: Format) -> Geometry:
     try:
         if mismatch := Signature(layout=stored.any_layout).mismatch(stored.definition):
             raise fault(mismatch)
-        geometry = Geometry(stored)
+        geometry = BufferGeometry(stored)
     except PackageError as error:
         raise fault(f"has a wrong layout: {error}") from error
     if geometry.nbytes > 2 * MAX_TENSOR_BYTES:  # Padding may add to a tensor's bytes.
@@ -193,7 +193,7 @@ class _ProgramCheck:
         if self._blocks > MAX_BLOCKS:
             raise BlobError(f"the block tables have {self._blocks} entries, over {MAX_BLOCKS}")
 
-    def _geometry(self, buffer: int) -> Geometry:
+    def _geometry(self, buffer: int) -> BufferGeometry:
         return self._geometries[self._buffers[buffer].format]
 
     def _buffer_fault(self, buffer: Buffer, room: int) -> str | None:
@@ -202,7 +202,7 @@ class _ProgramCheck:
         geometry = self._geometries[buffer.format]
         if not geometry.item_size or not 0 <= buffer.size - geometry.nbytes <= TCM_PAGE_BYTES:
             return f"has {buffer.size} bytes, and its format takes {geometry.nbytes}"
-        for region in buffer.holds:
+        for region in buffer.regions:
             if {*map(len, (region.start, *(region.part or ())))} != {len(geometry.shape)}:
                 return "holds a region of another rank"
         if buffer.memory == Memory.CONSTANT:
@@ -284,7 +284,7 @@ class _ProgramCheck:
         return None
 
 
-def _block_count(geometry: Geometry) -> int:
+def _block_count(geometry: BufferGeometry) -> int:
     if geometry.is_flat or not geometry.nbytes:
         return 0
     layout = chunked_layout(geometry.layout)

@@ -16,7 +16,7 @@ from qcompiler.runtime import dataflow
 from qcompiler.runtime.binding import Binder
 from qcompiler.runtime.checked import Checker, random_order
 from qcompiler.runtime.launches import BoundLaunch
-from qcompiler.runtime.native import Loop, Step, instruction_sets
+from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
 from qcompiler.runtime.transfers import BoundTransfer
 
@@ -99,7 +99,7 @@ class Executor:
             else BoundLaunch(program, index, binder.operands(index, task), self.instruction_set)
             for index, task in enumerate(program.tasks)
         ]
-        steps: list[Step | None] = [None] * len(program.tasks)
+        steps: list[LoopEntry | None] = [None] * len(program.tasks)
         if self.instruction_set != "numpy":
             steps = list(map(_step, program.tasks, self._tasks))
         self._in_loop = [step is not None for step in steps]
@@ -136,7 +136,7 @@ class Executor:
 
     def _run_checked(self, threads: int, seed: int, observe: Observer | None) -> None:
         def show(buffer: int) -> None:
-            if observe and self.program.buffers[buffer].holds:
+            if observe and self.program.buffers[buffer].regions:
                 self._show(buffer, observe)
 
         checker = Checker(self.program, self._arenas, show)
@@ -158,16 +158,16 @@ class Executor:
         return sorted(
             (max(written_by[index], default=-1) + 1, index)
             for index, buffer in enumerate(self.program.buffers)
-            if buffer.holds and (written_by[index] or buffer.memory == Memory.INPUT)
+            if buffer.regions and (written_by[index] or buffer.memory == Memory.INPUT)
         )
 
 
-def _step(task: Launch | Transfer, bound: BoundLaunch | BoundTransfer) -> Step | None:
+def _step(task: Launch | Transfer, bound: BoundLaunch | BoundTransfer) -> LoopEntry | None:
     if (call := bound.loop_call) is None:
         return None
     if isinstance(task, Transfer):
-        return Step(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES)
-    return Step(call, task.slices, task.cycles >= _SHARED_LAUNCH_CYCLES)
+        return LoopEntry(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES)
+    return LoopEntry(call, task.slices, task.cycles >= _SHARED_LAUNCH_CYCLES)
 
 
 def _host_cores() -> int:

@@ -40,7 +40,7 @@ def high_water_marks(program: Program) -> dict[Memory, int]:
     return ends
 
 
-class Geometry:
+class BufferGeometry:
     """What follows from a format, worked out once for all the buffers and views that have it."""
 
     def __init__(self, stored: Format) -> None:
@@ -92,15 +92,15 @@ class Arenas:
     def __init__(self, program: Program, constants: Sequence[Array]) -> None:
         sizes = high_water_marks(program) | {Memory.TCM: program.machine.tcm_bytes}
         self.areas = {memory: allocate(size) for memory, size in sizes.items()}
-        self.geometries = [Geometry(stored) for stored in program.formats]
+        self.geometries = [BufferGeometry(stored) for stored in program.formats]
         self._buffers = program.buffers
         self._constants = constants
         self._stores = {memory: _store(area, memory) for memory, area in self.areas.items()}
         self._constant_stores: dict[int, _Store] = {}
         self._tensors: dict[tuple[View, bool], Tensor] = {}
-        self._mosaics: dict[object, tuple[Shape, Array, Array]] = {}
+        self._block_maps: dict[object, tuple[Shape, Array, Array]] = {}
 
-    def geometry(self, buffer: int) -> Geometry:
+    def geometry(self, buffer: int) -> BufferGeometry:
         return self.geometries[self._buffers[buffer].format]
 
     def address(self, buffer: int) -> int:
@@ -155,7 +155,7 @@ class Arenas:
             block_offsets=table,
         )
 
-    def _empty(self, geometry: Geometry, indirect: bool) -> Tensor:
+    def _empty(self, geometry: BufferGeometry, indirect: bool) -> Tensor:
         if geometry.layout == Layout.SHAPE_ONLY:
             return Tensor(geometry.definition, geometry.layout)
         return Tensor(
@@ -199,15 +199,15 @@ class Arenas:
             return None, self.geometries[view.format].block_offsets + first_offset
         buffers = self._buffers
         key = (view.format, *[(buffers[p.buffer].format, p.origin) for p in view.pieces])
-        if (mosaic := self._mosaics.get(key)) is None:
-            mosaic = self._mosaics[key] = self._mosaic(view)
-        padding, owners, offsets = mosaic
+        if (block_map := self._block_maps.get(key)) is None:
+            block_map = self._block_maps[key] = self._block_map(view)
+        padding, owners, offsets = block_map
         if len(view.pieces) == 1:
             return padding, offsets + first_offset
         starts = np.array([buffers[piece.buffer].offset for piece in view.pieces])
         return padding, offsets + starts.take(owners)
 
-    def _mosaic(self, view: View) -> tuple[Shape, Array, Array]:
+    def _block_map(self, view: View) -> tuple[Shape, Array, Array]:
         """Return a view's padding, and for each block its piece and its offset in that piece."""
         geometry = self.geometries[view.format]
         layout = chunked_layout(geometry.layout)

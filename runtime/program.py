@@ -106,14 +106,14 @@ class Region(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Buffer(Struct, frozen=True, array_like=True, gc=False):
-    """One stay of a tile at one address. A tile that is spilled and filled has three buffers."""
+    """One live range of a tile, at one address. A tile that is spilled and filled has three."""
 
     memory: Memory
     offset: Count
     """For a CONSTANT, its position in the blob's list of constants instead."""
     size: Count
     format: Count
-    holds: tuple[Region, ...] = ()
+    regions: tuple[Region, ...] = ()
 
 
 class Piece(Struct, frozen=True, array_like=True, gc=False):
@@ -147,7 +147,7 @@ class Task(Struct, frozen=True, array_like=True, gc=False):
     writers and readers of the last buffers that lay where it writes. None is left out for being
     implied by another."""
     nodes: tuple[Count, ...]
-    """The source nodes that it works for, the chief one first."""
+    """The source nodes that it works for, the primary one first."""
 
 
 class Launch(Task, frozen=True, tag="launch"):

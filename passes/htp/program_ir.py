@@ -85,7 +85,7 @@ def write_program(placed: Placed, edges: Mapping[str, Any]) -> htp.ProgramOp:
 def _buffer_op(record: Buffer, own_type: qhpi.TensorType, placed: Placed) -> Operation:
     if record.memory == Memory.CONSTANT:
         return htp.ConstantOp.of((), [own_type], data=Constant(placed.constants[record.offset]))
-    holds = tuple((r.tensor, r.start, r.part)[: 3 if r.part else 2] for r in record.holds) or None
+    holds = tuple((r.tensor, r.start, r.part)[: 3 if r.part else 2] for r in record.regions) or None
     memory = record.memory.name.lower()
     return htp.BufferOp.of((), [own_type], memory=memory, offset=record.offset, holds=holds)
 

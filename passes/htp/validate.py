@@ -35,7 +35,7 @@ def validate(program: Program) -> None:
         raise PlanError(f"the schedule is unsound: {error}") from None
 
 
-class _Tenants:
+class _Occupancy:
     """The last buffer to lie in each stretch of one memory."""
 
     def __init__(self, alignment: int) -> None:
@@ -43,7 +43,7 @@ class _Tenants:
         self._starts = [0]
         self._buffers: list[int | None] = [None]
 
-    def move_in(self, buffer: int, start: int, size: int) -> set[int]:
+    def occupy(self, buffer: int, start: int, size: int) -> set[int]:
         """Give a range to `buffer`, and return the buffers that it displaces."""
         if not size:
             return set()
@@ -191,13 +191,13 @@ class _Validator:
 
     def _check_reuse(self) -> None:
         """A buffer's writers wait for all users of the last buffers there; older ones follow."""
-        tenants = {memory: _Tenants(_alignment(memory)) for memory in Memory}
+        occupancy = {memory: _Occupancy(_alignment(memory)) for memory in Memory}
         kept = {*self._program.inputs, *self._program.outputs}
         births = [(-1, buffer) for buffer in set(self._program.inputs)]
         births += [(writers[0], buffer) for buffer, writers in self._writers.items() if writers]
         for _, new in sorted(births):
             record = self._buffers[new]
-            for old in tenants[record.memory].move_in(new, record.offset, record.size):
+            for old in occupancy[record.memory].occupy(new, record.offset, record.size):
                 if old in kept:
                     raise PlanError(
                         f"{self._buffer(new)} overlaps {self._buffer(old)}, an input or an output"

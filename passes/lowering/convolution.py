@@ -10,7 +10,7 @@ from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import check, sizes
 from qcompiler.passes.lowering.rules import constant
 from qcompiler.passes.lowering.weights import check_bias, weight_rules, weighted_op, weights_of
-from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
+from qcompiler.passes.lowering.window import WINDOW_SIZE, WindowGeometry, geometry, shape_of_rank
 from qcompiler.qhpi import OpRef, Shape
 from qcompiler.tflite.records import Node
 
@@ -40,7 +40,7 @@ def _weights(builder: Builder, node: Node) -> OpRef:
     return builder.op("q::QNN_Transpose", [weights, builder.parameter(*order)], definition)
 
 
-def _geometry(node: Node) -> Geometry:
+def _geometry(node: Node) -> WindowGeometry:
     return geometry(node, node.input(0).shape[1:-1], _weight_shape(node)[1:-1])
 
 
@@ -74,7 +74,7 @@ def _transposed_shapes(node: Node) -> list[Shape] | None:
     return [shape]
 
 
-def _spans(window: Geometry) -> Shape:
+def _spans(window: WindowGeometry) -> Shape:
     return tuple((k - 1) * gap + 1 for k, gap in zip(window.kernel, window.dilation, strict=True))
 
 

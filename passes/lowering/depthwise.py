@@ -8,7 +8,7 @@ from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, QUANTIZED, at, types
-from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
+from qcompiler.passes.lowering.window import WINDOW_SIZE, WindowGeometry, geometry, shape_of_rank
 from qcompiler.qhpi import ElementType, OpRef, OutputDef, Shape
 from qcompiler.tflite.records import Node
 
@@ -21,7 +21,7 @@ _OPERAND_TYPES = {
 }
 
 
-def _geometry(node: Node) -> Geometry:
+def _geometry(node: Node) -> WindowGeometry:
     return geometry(node, node.input(0).shape[1:3], node.input(1).shape[1:3])
 
 

@@ -91,7 +91,7 @@ def _lower_node(node: records.Node, builder: Builder, graph: Graph) -> None:
         if value.definition != wanted:  # A view of an input, under another quantization.
             value = cast(Value, builder.op(_RESHAPE, [value], wanted))
         if tensor.index >= 0 and not value.is_constant:
-            value.holds += ((tensor.index, (0,) * len(value.shape)),)
+            value.regions += ((tensor.index, (0,) * len(value.shape)),)
         builder.bind(tensor, value)
     while builder.deviations:
         graph.note(graph.sources, INEXACT, builder.deviations.pop())

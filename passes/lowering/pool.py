@@ -5,12 +5,12 @@ from qcompiler.passes.lowering.builder import Builder, is_signed_byte
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, any_computed, check, same_type, sizes
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, constant, types
-from qcompiler.passes.lowering.window import WINDOW_SIZE, Geometry, geometry, shape_of_rank
+from qcompiler.passes.lowering.window import WINDOW_SIZE, WindowGeometry, geometry, shape_of_rank
 from qcompiler.qhpi import OpRef, Shape
 from qcompiler.tflite.records import Node
 
 
-def _geometry(node: Node) -> Geometry:
+def _geometry(node: Node) -> WindowGeometry:
     kernel = node.options["filter_height"], node.options["filter_width"]
     return geometry(node, shape_of_rank(node, node.input(0))[1:3], kernel)
 

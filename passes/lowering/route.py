@@ -21,7 +21,7 @@ Amounts = Sequence[tuple[int, int]]
 """A number before and a number after, for each dimension."""
 
 
-class _Step(NamedTuple):
+class _Move(NamedTuple):
     op: str
     parameter: Sequence[int]
     """For the shape as it is filled out."""
@@ -34,7 +34,7 @@ class Route(NamedTuple):
     """Each method returns the route with one more step."""
 
     shape: Shape
-    steps: tuple[_Step, ...] = ()
+    steps: tuple[_Move, ...] = ()
 
     def reshape(self, shape: Sequence[int]) -> "Route":
         return self._then("Reshape", (), shape, lambda values: values.reshape(shape))
@@ -129,7 +129,7 @@ class Route(NamedTuple):
         apply: Callable[[Array], Array],
         fill: Array | None = None,
     ) -> "Route":
-        return Route(tuple(shape), (*self.steps, _Step(op, parameter, tuple(shape), apply, fill)))
+        return Route(tuple(shape), (*self.steps, _Move(op, parameter, tuple(shape), apply, fill)))
 
 
 def reshaped(builder: Builder, value: OpRef, shape: Sequence[int]) -> OpRef:

@@ -11,7 +11,7 @@ from qcompiler.tflite.records import Node, Tensor
 _MAX_REACH = 1 << 14
 
 
-class Geometry(NamedTuple):
+class WindowGeometry(NamedTuple):
     """Each field has a number for each spatial dimension."""
 
     kernel: Shape
@@ -26,7 +26,7 @@ class Geometry(NamedTuple):
         return [number for axis in zip(*self[:4], strict=True) for number in axis]
 
 
-def geometry(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> Geometry:
+def geometry(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> WindowGeometry:
     """Slide a kernel over the spatial `sizes`, two or three, as the node's options say."""
     axes = "dhw"[-len(sizes) :]
     stride = tuple(int(node.options[f"stride_{axis}"]) for axis in axes)
@@ -43,7 +43,7 @@ def geometry(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> Geometr
         count = -(-size // step) if padding == "SAME" else max((size - span) // step + 1, 0)
         before.append(max((count - 1) * step + span - size, 0) // 2)
         result.append(count)
-    return Geometry(tuple(kernel), stride, dilation, tuple(before), tuple(result))
+    return WindowGeometry(tuple(kernel), stride, dilation, tuple(before), tuple(result))
 
 
 def shape_of_rank(node: Node, tensor: Tensor, rank: int = 4) -> Shape:

@@ -42,8 +42,8 @@ def _resolve_views(graph: Graph) -> None:
     for node in graph.nodes():
         if node.is_package_op or node is graph.sink:
             node.operands = [resolver.view(operand) for operand in node.operands]
-        elif node.results[0].holds:
-            resolver.hand_down(node.results[0])
+        elif node.results[0].regions:
+            resolver.propagate_regions(node.results[0])
     graph.ops = [node for node in graph.nodes() if node.is_package_op]
 
 
@@ -86,14 +86,14 @@ def _replace(op: Node, results: list[Value], live: set[Node], stage: str) -> lis
         for user in old.users:
             user.operands = [new if operand is old else operand for operand in user.operands]
         new.users += old.users
-        new.holds += old.holds
+        new.regions += old.regions
         old.users = []
     absorbed = _release(op, live)[1:]
     new_ops = [node for node in fresh if node.is_package_op and node in live]
     for node in new_ops:
-        # An op that swallows its consumer, as a convolution does a RELU, stays the chief.
-        chiefs = [other for other in absorbed if other.kind == node.kind != op.kind]
-        sources = chain.from_iterable(other.sources for other in (*chiefs, op, *absorbed))
+        # An op that absorbs its consumer, as a convolution does a RELU, stays primary.
+        primaries = [other for other in absorbed if other.kind == node.kind != op.kind]
+        sources = chain.from_iterable(other.sources for other in (*primaries, op, *absorbed))
         node.sources = tuple(dict.fromkeys(sources))
     made = " + ".join(dict.fromkeys(node.kind for node in new_ops)) or "nothing"
     op.graph.note(op.sources, stage, f"{op.kind} became {made}")

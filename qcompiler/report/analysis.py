@@ -144,7 +144,7 @@ class Analysis:
 
     @cached_property
     def costs(self) -> list[NodeCost]:
-        """By node. A task that works for several counts for the chief one."""
+        """By node. A task that works for several counts for the primary one."""
         costs = [NodeCost() for _ in self.graph.nodes]
         for part in self.parts:
             tasks = part.program.tasks

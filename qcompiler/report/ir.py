@@ -24,7 +24,7 @@ Nodes = int | Iterable[int]
 class Line(NamedTuple):
     text: str
     nodes: tuple[int, ...]
-    """The main subgraph's nodes that it works for, the chief one first."""
+    """The main subgraph's nodes that it works for, the primary one first."""
 
 
 class Stage:

@@ -69,12 +69,12 @@ def timeline(analysis: Analysis) -> Figure:
 
 
 def tcm(analysis: Analysis) -> Figure:
-    stays = [stay for part in analysis.parts for stay in _stays(part)]
+    ranges = [live for part in analysis.parts for live in _live_ranges(part)]
     whole = analysis.summary.tcm_size_bytes
-    gap_start, gap = _unused([stay.buffer for stay in stays], whole)
+    gap_start, gap = _unused([live.buffer for live in ranges], whole)
     unit, scale = ("MB", 1 << 20) if whole - gap >= 2 << 20 else ("KB", 1 << 10)
     boxes: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
-    for kind, node, times, buffer, shape in stays:
+    for kind, node, times, buffer, shape in ranges:
         what = f"{'x'.join(map(str, shape))}, {size(buffer.size)} at {buffer.offset:#x}"
         bottom = buffer.offset - (gap if buffer.offset > gap_start else 0)
         boxes[kind].append((node, *times, bottom / scale, (bottom + buffer.size) / scale, what))
@@ -82,7 +82,7 @@ def tcm(analysis: Analysis) -> Figure:
     figure = canvas.over_time(
         analysis, 340, y_range=(0, top), y_axis_label=f"address in TCM ({unit})"
     )
-    seams = {"line_color": "white", "line_width": 0.7} if len(stays) <= _MOST_SEAMS else {}
+    seams = {"line_color": "white", "line_width": 0.7} if len(ranges) <= _MOST_SEAMS else {}
     for kind, colour in _BUFFER_COLOURS.items():
         if boxes[kind]:
             sides = {side: side for side in ("left", "right", "bottom", "top")}
@@ -91,7 +91,7 @@ def tcm(analysis: Analysis) -> Figure:
     canvas.finish(figure)
     if gap:
         _break_axis(figure, gap_start / scale, gap / scale, f"{size(gap)} never used, left out")
-    elif stays:
+    elif ranges:
         used = [
             (part.microseconds(part.start + cycle), count / scale)
             for part in analysis.parts
@@ -151,7 +151,7 @@ def roofline(analysis: Analysis) -> Figure:
     return figure
 
 
-class _Stay(NamedTuple):
+class _LiveRange(NamedTuple):
     """A buffer in TCM."""
 
     kind: str
@@ -184,7 +184,7 @@ def _break_axis(figure: Figure, at: float, skipped: float, text: str) -> None:
     figure.add_layout(models.Label(text=text, **place, **looks))
 
 
-def _stays(part: Part) -> Iterator[_Stay]:
+def _live_ranges(part: Part) -> Iterator[_LiveRange]:
     program, line = part.program, part.timeline
     users = zip(program.buffers, dataflow.writers(program), dataflow.readers(program), strict=True)
     for buffer, writers, readers in users:
@@ -197,4 +197,4 @@ def _stays(part: Part) -> Iterator[_Stay]:
             death = max(line.ends[task] for task in writers + readers)
             life = [part.microseconds(part.start + cycle) for cycle in (birth, death)]
             shape = program.formats[buffer.format].shape
-            yield _Stay(kind, part.node_of(writer), life, buffer, shape)
+            yield _LiveRange(kind, part.node_of(writer), life, buffer, shape)

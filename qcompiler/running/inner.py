@@ -68,7 +68,7 @@ class Probe(Runner):
         partition = graph.partitions[number]
 
         def take(buffer: int, tile: Tensor) -> None:
-            regions = partition.program.buffers[buffer].holds
+            regions = partition.program.buffers[buffer].regions
             for region in sorted(regions, key=lambda r: self._turns.get(r.tensor, -1)):
                 self._take(region, tile)
 

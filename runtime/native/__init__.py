@@ -13,7 +13,7 @@ from qcompiler.qhpi import NativeCall
 _WORST_FIRST = ("numpy", "portable", "avx2", "avx512", "avx512vnni")
 
 
-class Step(NamedTuple):
+class LoopEntry(NamedTuple):
     """One native call in the loop's table."""
 
     call: NativeCall
@@ -38,7 +38,7 @@ def copy_function() -> int | None:
 class Loop:
     """A table of steps, with None for each task that Python runs. One run uses it at a time."""
 
-    def __init__(self, steps: Sequence[Step | None]) -> None:
+    def __init__(self, steps: Sequence[LoopEntry | None]) -> None:
         library = _library()
         assert library
         self._library = library

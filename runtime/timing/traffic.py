@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from qcompiler.runtime import dataflow
-from qcompiler.runtime.memory import Geometry, high_water_marks
+from qcompiler.runtime.memory import BufferGeometry, high_water_marks
 from qcompiler.runtime.program import Memory, Program, Transfer
 from qcompiler.runtime.timing.simulation import Timeline, simulate
 
@@ -64,7 +64,7 @@ def tcm_use(timeline: Timeline) -> list[tuple[float, int]]:
 def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
     """Return the bytes read from each memory, and those written to it."""
     buffers = program.buffers
-    sizes = [Geometry(stored).nbytes for stored in program.formats]
+    sizes = [BufferGeometry(stored).nbytes for stored in program.formats]
     read: Counter[Memory] = Counter()
     written: Counter[Memory] = Counter()
     constants: dict[int, int] = {}  # Those that kernels read in place count once,

@@ -307,7 +307,7 @@ def test_runs_from_several_threads_do_not_mix():
 @pytest.mark.parametrize("checked", [False, True])
 def test_an_observer_sees_a_buffer_before_it_is_reused_and_may_change_it(checked):
     plan, seen = residual(), {}
-    program = edited(plan.program, "buffers", 6, holds=(Region(0, ORIGIN),))
+    program = edited(plan.program, "buffers", 6, regions=(Region(0, ORIGIN),))
 
     def observe(buffer, tensor):
         seen[buffer] = tensor.read().ravel().copy()

@@ -72,10 +72,10 @@ class Plan:
             self.formats.append(stored)
         return self.formats.index(stored)
 
-    def buffer(self, memory, offset, *format, holds=()):
+    def buffer(self, memory, offset, *format, regions=()):
         stored = self.formats[index := self.format(*format)]
         size = stored_bytes(stored.definition, stored.any_layout)
-        self.buffers.append(Buffer(memory, offset, size, index, holds))
+        self.buffers.append(Buffer(memory, offset, size, index, regions))
         return len(self.buffers) - 1
 
     def tcm(self, page, *format, **fields):

@@ -26,7 +26,7 @@ class Placed(NamedTuple):
     """The row-major values that the CONSTANT buffers count."""
 
 
-class Draft:
+class ProgramBuilder:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.formats: dict[tuple[OutputDef, AnyLayout], int] = {}
@@ -37,7 +37,7 @@ class Draft:
         self._hazards: list[list[int]] = []
         """For each buffer, the tasks that used its memory before."""
         self._ends: list[float] = []
-        """When word of each task's end arrives."""
+        """When each task ends, with the synchronization latency."""
         self._queues: dict[object, float] = {}
 
     def format(self, value: Value) -> int:
@@ -52,9 +52,9 @@ class Draft:
         over: Iterable[int] = (),
         is_original: bool = False,
     ) -> int:
-        """Add a buffer that lies `over` dead ones. Only a tile's first is said to hold tensors."""
-        holds = tuple([Region(*held) for held in value.holds]) if is_original else ()
-        self.buffers.append(Buffer(memory, offset, size, self.format(value), holds))
+        """Add a buffer that lies `over` dead ones. Only a tile's first has source regions."""
+        regions = tuple([Region(*held) for held in value.regions]) if is_original else ()
+        self.buffers.append(Buffer(memory, offset, size, self.format(value), regions))
         self._hazards.append([task for old in over for task in self._users[old]])
         self._writers.append([])
         self._users.append([])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from qcompiler.passes.htp.placement.builder import Draft, Placed
+from qcompiler.passes.htp.placement.builder import Placed, ProgramBuilder
 from qcompiler.passes.htp.placement.residence import Residence
 from qcompiler.passes.htp.placement.scratch import aligned
 from qcompiler.passes.htp.placement.steps import COPY_OP, Step
@@ -33,8 +33,8 @@ class _Placer:
         self._graph, self._steps = graph, steps
         self._machine = graph.settings.machine
         self._page_count = self._machine.tcm_bytes // TCM_PAGE_BYTES
-        self._draft = Draft(self._machine)
-        self._residence = Residence(self._draft, self._page_count)
+        self._builder = ProgramBuilder(self._machine)
+        self._residence = Residence(self._builder, self._page_count)
         self._tiles = tiles_of(steps)
         self._constants: list[Array] = []
         self._evictions: Collection[tuple[Value, int]] = ()
@@ -42,16 +42,16 @@ class _Placer:
             self._evictions = set(early_evictions(steps, int(self._page_count * (1 - headroom))))
 
     def run(self) -> Placed:
-        graph, draft = self._graph, self._draft
+        graph, builder = self._graph, self._builder
         inputs = self._lay_out(graph.inputs, Memory.INPUT)
         outputs = self._lay_out(graph.sink.operands, Memory.OUTPUT)
         for index, step in enumerate(self._steps):
             self._residence.now = index
             self._place(index, step)
-        order = list(range(len(draft.tasks)))
-        formats, notes = draft.stored_formats(), list(graph.notes | self._residence.notes)
+        order = list(range(len(builder.tasks)))
+        formats, notes = builder.stored_formats(), list(graph.notes | self._residence.notes)
         program = Program(
-            self._machine, formats, draft.buffers, draft.tasks, order, inputs, outputs, notes
+            self._machine, formats, builder.buffers, builder.tasks, order, inputs, outputs, notes
         )
         return Placed(program, self._constants)
 
@@ -59,8 +59,8 @@ class _Placer:
         buffers, offset = [], 0
         for value in values:
             tile = self._tiles.setdefault(value, Tile(value))
-            tile.home = self._draft.add_buffer(value, memory, offset, tile.nbytes, (), True)
-            buffers.append(tile.home)
+            tile.backing = self._builder.add_buffer(value, memory, offset, tile.nbytes, (), True)
+            buffers.append(tile.backing)
             offset += aligned(tile.nbytes)
         return buffers
 
@@ -68,15 +68,15 @@ class _Placer:
         reads = [self._tiles[value] for value in step.reads]
         writes = [self._tiles[value] for value in step.node.results]
         for tile in reads:
-            if tile.home is None and tile.value.op.kind == CONSTANT:
+            if tile.backing is None and tile.value.op.kind == CONSTANT:
                 position = len(self._constants)
-                tile.home = self._draft.add_buffer(
+                tile.backing = self._builder.add_buffer(
                     tile.value, Memory.CONSTANT, position, tile.nbytes
                 )
                 self._constants.append(tile.value.op.detail)
         for tile in writes:
-            if tile.home is None and not tile.pages:
-                self._residence.give_home(tile, is_original=True)
+            if tile.backing is None and not tile.pages:
+                self._residence.add_backing(tile, is_original=True)
         self._allocate(step, reads, writes)
         self._add_task(step, reads, writes)
         for tile in reads + writes:
@@ -89,16 +89,16 @@ class _Placer:
     def _allocate(self, step: Step, reads: list[Tile], writes: list[Tile]) -> None:
         """Bring the inputs into TCM, and find room for the outputs."""
         residence, sources = self._residence, step.node.sources
-        fresh = [tile for tile in writes if tile.pages and tile.stay is None]
+        fresh = [tile for tile in writes if tile.pages and tile.resident is None]
         pinned = {*reads, *writes}
         if not self._is_tight_copy(step, fresh) and all(
             residence.load(tile, pinned, sources)
             for tile in reads
-            if tile.pages and tile.stay is None
+            if tile.pages and tile.resident is None
         ):
             if self._may_overwrite(step, reads, writes):
-                residence.hand_over(reads[0], fresh.pop(0))
-            at = self._draft.earliest_start(step.unit, Purpose.COMPUTE, map(_buffer, reads))
+                residence.reuse_in_place(reads[0], fresh.pop(0))
+            at = self._builder.earliest_start(step.unit, Purpose.COMPUTE, map(_buffer, reads))
             if residence.reserve(fresh, pinned, at):
                 return
         residence.repack(fresh, [tile for tile in reads if tile.pages], sources)
@@ -128,13 +128,13 @@ class _Placer:
         )
 
     def _add_task(self, step: Step, reads: list[Tile], writes: list[Tile]) -> None:
-        draft, node = self._draft, step.node
+        builder, node = self._builder, step.node
         sources, targets = list(map(_buffer, reads)), tuple(map(_buffer, writes))
-        common = (step.unit, step.cycles, draft.waits(sources, targets), node.sources)
+        common = (step.unit, step.cycles, builder.waits(sources, targets), node.sources)
         task: Launch | Transfer
         if step.kernel is None:
             assert step.box
-            ends = (draft.buffers[sources[0]].memory, draft.buffers[targets[0]].memory)
+            ends = (builder.buffers[sources[0]].memory, builder.buffers[targets[0]].memory)
             task = Transfer(_purpose(*ends), *common, sources[0], targets[0], *step.box)
         else:
             task = Launch(
@@ -147,16 +147,16 @@ class _Placer:
                 tuple(map(self._view, step.inputs)),
                 step.kernel.sync_block_size > 0,
             )
-        draft.add_task(task, sources, targets)
+        builder.add_task(task, sources, targets)
 
     def _view(self, value: Value) -> View:
         pieces = () if value.op.kind == SHAPE else pieces_of(value)
         placed = [Piece(_buffer(self._tiles[tile]), origin_of(box)) for tile, box in pieces]
-        return View(self._draft.format(value), tuple(placed))
+        return View(self._builder.format(value), tuple(placed))
 
 
 def _buffer(tile: Tile) -> int:
-    buffer = tile.stay if tile.pages else tile.home
+    buffer = tile.resident if tile.pages else tile.backing
     assert buffer is not None
     return buffer
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from qcompiler.errors import PlanError
-from qcompiler.passes.htp.placement.builder import Draft
+from qcompiler.passes.htp.placement.builder import ProgramBuilder
 from qcompiler.passes.htp.placement.pages import Pages, sliding
 from qcompiler.passes.htp.placement.scratch import Scratch
 from qcompiler.passes.htp.placement.tiles import Tile
@@ -23,11 +23,11 @@ _CLEAN_BIAS = 2
 
 
 class Residence:
-    def __init__(self, draft: Draft, page_count: int) -> None:
+    def __init__(self, builder: ProgramBuilder, page_count: int) -> None:
         self.now = 0
         """The step that is being placed."""
         self.notes: dict[Note, None] = {}
-        self._draft = draft
+        self._builder = builder
         self._pages = Pages(page_count)
         self._scratch = Scratch()
         self._first_pages: dict[Tile, int] = {}
@@ -35,8 +35,8 @@ class Residence:
 
     def load(self, tile: Tile, pinned: Collection[Tile], sources: tuple[int, ...]) -> bool:
         """Bring a tile in from DDR, unless `pinned` tiles leave no room for it."""
-        assert tile.home is not None
-        at = self._draft.earliest_start(Unit.DMA, Purpose.LOAD, [tile.home])
+        assert tile.backing is not None
+        at = self._builder.earliest_start(Unit.DMA, Purpose.LOAD, [tile.backing])
         first = self._room(tile.pages, pinned, at, from_top=True)
         if first is not None:
             self._load_at(tile, first, sources)
@@ -67,34 +67,34 @@ class Residence:
             self._load_at(tile, first, sources)
             first += tile.pages
 
-    def hand_over(self, source: Tile, target: Tile) -> None:
+    def reuse_in_place(self, source: Tile, target: Tile) -> None:
         """Put a source-destructive kernel's result on its input."""
         self._settle(target, self._first_pages.pop(source), is_original=True)
 
-    def give_home(self, tile: Tile, is_original: bool = False) -> int:
-        offset, over = self._scratch.take(tile.nbytes, len(self._draft.buffers))
+    def add_backing(self, tile: Tile, is_original: bool = False) -> int:
+        offset, over = self._scratch.take(tile.nbytes, len(self._builder.buffers))
         place = (Memory.SCRATCH, offset, tile.nbytes, over)
-        tile.home = self._draft.add_buffer(tile.value, *place, is_original)
-        return tile.home
+        tile.backing = self._builder.add_buffer(tile.value, *place, is_original)
+        return tile.backing
 
     def evict(self, tile: Tile) -> None:
-        assert tile.stay is not None
-        if tile.home is None:
+        assert tile.resident is not None
+        if tile.backing is None:
             sources = tile.value.op.sources
-            self._transfer(Purpose.SPILL, tile, tile.stay, self.give_home(tile), sources)
+            self._transfer(Purpose.SPILL, tile, tile.resident, self.add_backing(tile), sources)
             self._note(sources, "part of its result is spilled, since TCM is full")
         self._leave(tile)
-        tile.stay = None
+        tile.resident = None
 
     def retire(self, tile: Tile) -> None:
         """Free the memory of a tile that has no more uses."""
         if tile in self._first_pages:
             self._leave(tile)
         if (
-            tile.home is not None
-            and (home := self._draft.buffers[tile.home]).memory == Memory.SCRATCH
+            tile.backing is not None
+            and (backing := self._builder.buffers[tile.backing]).memory == Memory.SCRATCH
         ):
-            self._scratch.release(home.offset, home.size)
+            self._scratch.release(backing.offset, backing.size)
 
     def _room(self, size: int, pinned: Collection[Tile], at: float, from_top: bool) -> int | None:
         first = self._pages.find(size, at, from_top)
@@ -119,14 +119,14 @@ class Residence:
         return start
 
     def _load_at(self, tile: Tile, first: int, sources: tuple[int, ...]) -> None:
-        assert tile.home is not None
+        assert tile.backing is not None
         purpose = Purpose.FILL
         if tile.value.op.kind == CONSTANT:
             purpose = Purpose.RELOAD if tile.was_loaded else Purpose.LOAD
             if tile.was_loaded:
                 self._note(sources, "weights are loaded again, since TCM is full")
             tile.was_loaded = True
-        self._transfer(purpose, tile, tile.home, self._settle(tile, first), sources)
+        self._transfer(purpose, tile, tile.backing, self._settle(tile, first), sources)
 
     def _settle_in_a_row(self, results: Sequence[Tile], first: int) -> int:
         for tile in results:
@@ -135,26 +135,28 @@ class Residence:
         return first
 
     def _settle(self, tile: Tile, first: int, is_original: bool = False) -> int:
-        over = self._pages.take(first, tile.pages, len(self._draft.buffers))
+        over = self._pages.take(first, tile.pages, len(self._builder.buffers))
         place = (Memory.TCM, first * TCM_PAGE_BYTES, tile.pages * TCM_PAGE_BYTES, over)
-        tile.stay = self._draft.add_buffer(tile.value, *place, is_original)
+        tile.resident = self._builder.add_buffer(tile.value, *place, is_original)
         self._first_pages[tile] = first
-        return tile.stay
+        return tile.resident
 
     def _leave(self, tile: Tile) -> None:
-        assert tile.stay is not None
-        self._pages.release(self._first_pages.pop(tile), tile.pages, self._draft.done_at(tile.stay))
+        assert tile.resident is not None
+        self._pages.release(
+            self._first_pages.pop(tile), tile.pages, self._builder.done_at(tile.resident)
+        )
 
     def _transfer(
         self, purpose: Purpose, tile: Tile, source: int, target: int, sources: tuple[int, ...]
     ) -> None:
-        draft = self._draft
+        builder = self._builder
         cycles, waits = (
-            transfer_cycles(tile.nbytes, 1, draft.machine),
-            draft.waits([source], [target]),
+            transfer_cycles(tile.nbytes, 1, builder.machine),
+            builder.waits([source], [target]),
         )
         task = Transfer(purpose, Unit.DMA, cycles, waits, sources, source, target)
-        draft.add_task(task, [source], [target])
+        builder.add_task(task, [source], [target])
 
     def _note(self, sources: tuple[int, ...], text: str) -> None:
         if sources:

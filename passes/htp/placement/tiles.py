@@ -11,7 +11,7 @@ from qcompiler.runtime.program import TCM_PAGE_BYTES
 
 
 class Tile:
-    __slots__ = ("home", "nbytes", "pages", "stay", "uses", "value", "was_loaded")
+    __slots__ = ("backing", "nbytes", "pages", "resident", "uses", "value", "was_loaded")
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -20,16 +20,16 @@ class Tile:
         """0 for a tile that stays in DDR."""
         self.uses: list[int] = []
         """The steps that have yet to read or write it, the next one last."""
-        self.stay: int | None = None
+        self.resident: int | None = None
         """Its buffer in TCM."""
-        self.home: int | None = None
+        self.backing: int | None = None
         """Its buffer in DDR."""
         self.was_loaded = False
 
     @property
     def is_clean(self) -> bool:
         """Whether it can leave TCM without a spill."""
-        return self.home is not None or self.value.op.kind == CONSTANT
+        return self.backing is not None or self.value.op.kind == CONSTANT
 
 
 def tiles_of(steps: Sequence[Step]) -> dict[Value, Tile]:

@@ -96,7 +96,7 @@ def _read_node(op: Operation, operands: list[Value], graph: Graph) -> Node:
         node.detail = op.field(op.HEAD[0])
     node.sources = op.field("nodes", ())
     for result, holds in zip(node.results, op.field("holds", ()), strict=False):
-        result.holds = holds
+        result.regions = holds
     return node
 
 
@@ -114,7 +114,7 @@ def write_graph(graph: Graph) -> qhpi.GraphOp:
 
 def _write_node(node: Node, operands: list[SSAValue]) -> Operation:
     types = [_type_of(result) for result in node.results]
-    holds = tuple(result.holds for result in node.results)
+    holds = tuple(result.regions for result in node.results)
     held = holds if any(holds) else None
     match node.kind:
         case kinds.CONSTANT:
@@ -154,4 +154,4 @@ def _type_of(value: Value) -> qhpi.TensorType:
 
 @lru_cache(maxsize=1 << 12)
 def tensor_type(definition: OutputDef, layout: AnyLayout, memory: MemLoc) -> qhpi.TensorType:
-    return qhpi.TensorType(qhpi.TensorSpec(definition, layout, memory))
+    return qhpi.TensorType(qhpi.TensorFormat(definition, layout, memory))

@@ -47,7 +47,16 @@ class Box(NamedTuple):
 class Value:
     """One result of a node."""
 
-    __slots__ = ("definition", "holds", "layout", "memory", "op", "output_number", "shape", "users")
+    __slots__ = (
+        "definition",
+        "layout",
+        "memory",
+        "op",
+        "output_number",
+        "regions",
+        "shape",
+        "users",
+    )
 
     def __init__(self, op: "Node", output_number: int, definition: OutputDef) -> None:
         self.op = op
@@ -56,7 +65,7 @@ class Value:
         self.shape = definition.shape
         self.layout: AnyLayout = Layout.ANY
         self.memory = MemLoc.DDR_OR_TCM
-        self.holds: tuple[tuple[Any, ...], ...] = ()
+        self.regions: tuple[tuple[Any, ...], ...] = ()
         """The source tensors that this is a part of, each as the fields of a `Region`."""
         self.users: list[Node] = []
         """Once for each use, from when `Graph.link` is called."""

@@ -20,7 +20,7 @@ from qcompiler.passes.qhpi.kernels.matching import (
     no_kernel_error,
     takes_any_layout,
 )
-from qcompiler.passes.qhpi.kernels.thin_slices import Joined, joined_slivers
+from qcompiler.passes.qhpi.kernels.thin_slices import Joined, joined_thin_slices
 from qcompiler.passes.qhpi.kernels.views import is_readable_in_place, pieces_of
 from qcompiler.passes.qhpi.tiling.footprint import footprint, in_pages
 from qcompiler.passes.qhpi.tiling.shapes import check_fit
@@ -148,7 +148,7 @@ class _Selector:
         self, value: Value, layout: AnyLayout, memory: MemLoc, sources: tuple[int, ...]
     ) -> Value:
         pieces = pieces_of(value)
-        if memory == TCM and (found := joined_slivers(value, self._settings.machine.tcm_bytes)):
+        if memory == TCM and (found := joined_thin_slices(value, self._settings.machine.tcm_bytes)):
             joined, window = found
             if joined not in self._joined:
                 whole, flat = (
@@ -156,9 +156,7 @@ class _Selector:
                     flat_layout(len(joined.shape)),
                 )
                 self._joined[joined] = self._assemble(joined.pieces, whole, flat, DDR, sources)
-                text = (
-                    "an input goes through DDR, as each tile reads a sliver of more than TCM holds"
-                )
+                text = "an input goes through DDR, as each tile reads a part of more than TCM holds"
                 self._graph.note(sources, "kernel", text)
             pieces = [(self._joined[joined], window)]
         return self._assemble(pieces, value.definition, layout, memory, sources)

@@ -1,4 +1,4 @@
-"""Views that take a sliver of each of many tiles, as the tiles of a transpose do.
+"""Views that take a thin slice of each of many tiles, as the tiles of a transpose do.
 
 If those tiles overflow TCM, each reader would fill them all again, and the work would grow as the
 square of their number. So they are joined once, in DDR, and each reader takes one box from there.
@@ -13,7 +13,7 @@ from qcompiler.qhpi import MemLoc, Shape
 from qcompiler.qhpi.layouts import stored_bytes
 
 _THIN = 4
-"""A view takes slivers if its tiles hold this many times its own elements."""
+"""A view takes thin slices if its tiles hold this many times its own elements."""
 
 
 class Joined(NamedTuple):
@@ -23,8 +23,8 @@ class Joined(NamedTuple):
     shape: Shape
 
 
-def joined_slivers(view: Value, tcm_bytes: int) -> tuple[Joined, Box] | None:
-    """Return the tensor that a view of slivers should be read from, and its box there."""
+def joined_thin_slices(view: Value, tcm_bytes: int) -> tuple[Joined, Box] | None:
+    """Return the tensor that a view of thin slices should be read from, and its box there."""
     pieces = pieces_of(view)
     tiles = [tile for tile, _ in pieces]
     if (

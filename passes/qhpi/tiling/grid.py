@@ -12,7 +12,7 @@ from qcompiler.passes.qhpi.graph.nodes import CONCAT, CONSTANT, SHAPE, SLICE, VI
 from qcompiler.qhpi import Shape
 
 
-class Mosaic(NamedTuple):
+class TileGrid(NamedTuple):
     """A tensor as a grid of parts."""
 
     borders: list[list[int]]
@@ -21,7 +21,7 @@ class Mosaic(NamedTuple):
     """By position in the grid."""
 
     @classmethod
-    def of(cls, parts: dict[Shape, Value], counts: Shape) -> "Mosaic":
+    def of(cls, parts: dict[Shape, Value], counts: Shape) -> "TileGrid":
         first = (0,) * len(counts)
         sizes = (
             [parts[(*first[:dim], at, *first[dim + 1 :])].shape[dim] for at in range(count)]
@@ -59,7 +59,7 @@ class Resolver:
     """Knows the tiles of each tensor so far."""
 
     def __init__(self) -> None:
-        self.mosaics: dict[Value, Mosaic] = {}
+        self.grids: dict[Value, TileGrid] = {}
         self._views: dict[object, Value] = {}
         self._regions: dict[Value, set[tuple[object, ...]]] = {}
 
@@ -76,12 +76,12 @@ class Resolver:
             elif op.kind == VIEW:
                 shares = zip(op.operands, op.detail, strict=True)
                 pending += [(t, part) for t, own in shares if (part := _through(own, box))][::-1]
-            elif op.kind == CONCAT or value in self.mosaics:
-                mosaic = self._mosaic(value)
-                if len(mosaic.parts) == 1:
-                    pending.append((mosaic.parts[origin], box))
+            elif op.kind == CONCAT or value in self.grids:
+                tile_grid = self._tile_grid(value)
+                if len(tile_grid.parts) == 1:
+                    pending.append((tile_grid.parts[origin], box))
                 else:
-                    parts = list(mosaic.under(box))
+                    parts = list(tile_grid.under(box))
                     pending += reversed(parts)
                     joined += len(parts) - 1 if op.kind == CONCAT else 0
                     if joined >= MAX_CONCATENATED:
@@ -106,25 +106,25 @@ class Resolver:
             self._views[key] = Node(graph, VIEW, tiles, [value.definition], boxes).results[0]
         return self._views[key]
 
-    def hand_down(self, value: Value) -> None:
-        """Tell the tiles under a value which source tensors they hold."""
+    def propagate_regions(self, value: Value) -> None:
+        """Tell the tiles under a value their source regions."""
         for tile, box in self.pieces(value):
             if tile.op.is_package_op:
                 shift = tuple(map(sub, box.target_start, box.source_start))
                 part = () if box.extent == tile.shape else ((box.source_start, box.extent),)
                 regions = self._regions.get(tile)
                 if regions is None:
-                    regions = self._regions[tile] = set(tile.holds)
-                for region in [(held[0], shift, *part) for held in value.holds]:
+                    regions = self._regions[tile] = set(tile.regions)
+                for region in [(held[0], shift, *part) for held in value.regions]:
                     if region not in regions:
                         regions.add(region)
-                        tile.holds += (region,)
+                        tile.regions += (region,)
 
-    def _mosaic(self, value: Value) -> Mosaic:
-        if value not in self.mosaics:
+    def _tile_grid(self, value: Value) -> TileGrid:
+        if value not in self.grids:
             axis, parts = value.op.detail, value.op.operands
             before, after = (0,) * axis, (0,) * (len(value.shape) - axis - 1)
             placed = {(*before, at, *after): part for at, part in enumerate(parts)}
             counts = tuple(len(parts) if dim == axis else 1 for dim in range(len(value.shape)))
-            self.mosaics[value] = Mosaic.of(placed, counts)
-        return self.mosaics[value]
+            self.grids[value] = TileGrid.of(placed, counts)
+        return self.grids[value]

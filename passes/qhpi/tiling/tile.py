@@ -21,7 +21,7 @@ from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import RETURN, Node, Origins, Value
 from qcompiler.passes.qhpi.tiling.footprint import build_tile, new_ops
-from qcompiler.passes.qhpi.tiling.grid import Mosaic, Resolver
+from qcompiler.passes.qhpi.tiling.grid import Resolver, TileGrid
 from qcompiler.passes.qhpi.tiling.groups import choose_groups
 from qcompiler.passes.qhpi.tiling.shapes import Tiling, choose_tilings, grid
 from qcompiler.qhpi import Shape
@@ -51,8 +51,8 @@ class TilePass(GraphPass):
         tiles = {op: _build_tiles(op, tilings[op], resolver, known) for op in graph.ops}
         for node in untiled:
             for result in node.results:
-                if result.holds:
-                    resolver.hand_down(result)
+                if result.regions:
+                    resolver.propagate_regions(result)
         roots = _roots(graph, groups, tiles, tilings)
         graph.sink = Node(graph, RETURN, [resolver.view(v) for v in graph.sink.operands], ())
         graph.ops = roots
@@ -86,7 +86,7 @@ def _build_tiles(op: Node, tiling: Tiling, resolver: Resolver, known: set[Node])
             part[position] = result
         tiles.append(_Tile(position, (len(tiles) // per_stripe + 1) * per_stripe / count, made))
     for result, part in zip(op.results, parts, strict=True):
-        resolver.mosaics[result] = _mosaic(op, result, part, counts)
+        resolver.grids[result] = _tile_grid(op, result, part, counts)
     shape = "x".join(map(str, tiling.shape))
     story = f"{count} tiles of {shape}, set by {' and '.join(tiling.reasons)}"
     op.graph.note(
@@ -103,18 +103,18 @@ def _check_tile(op: Node, results: list[Value], extent: Shape) -> None:
     check_quantization(op, "build_tile", results)
 
 
-def _mosaic(op: Node, result: Value, parts: dict[Shape, Value], counts: Shape) -> Mosaic:
+def _tile_grid(op: Node, result: Value, parts: dict[Shape, Value], counts: Shape) -> TileGrid:
     """Lay out one result's parts. Beside `tile_output`, a result may repeat along a dimension."""
     if result.output_number == op.info.tile_output:
-        return Mosaic.of(parts, counts)
+        return TileGrid.of(parts, counts)
     if len(result.shape) == len(counts):
         first = next(iter(parts.values())).shape
         along = zip(counts, first, result.shape, strict=True)
-        mosaic = Mosaic.of(parts, tuple(1 if own == size else n for n, own, size in along))
-        if tuple(borders[-1] for borders in mosaic.borders) == result.shape:
-            return mosaic
+        tile_grid = TileGrid.of(parts, tuple(1 if own == size else n for n, own, size in along))
+        if tuple(borders[-1] for borders in tile_grid.borders) == result.shape:
+            return tile_grid
     elif len(parts) == 1:
-        return Mosaic.of({(0,) * len(result.shape): parts.popitem()[1]}, (1,) * len(result.shape))
+        return TileGrid.of({(0,) * len(result.shape): parts.popitem()[1]}, (1,) * len(result.shape))
     problem = f"the tiles of result {result.output_number} do not add up to {result.shape}"
     raise failure(op, "build_tile", problem)
 
