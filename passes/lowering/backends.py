@@ -53,7 +53,8 @@ def _unless_some(node: Node, types: tuple[str, ...]) -> str | None:
 
 
 def _unlisted(node: Node, support: Support) -> str | None:
-    if node.op in BACKEND_OPS[support.backend]:
+    is_free = support.backend == "htp" and support.runtime != "qnn-delegate"
+    if is_free or node.op in BACKEND_OPS[support.backend]:
         return None
     others = " and ".join(name for name, ops in BACKEND_OPS.items() if node.op in ops)
     return f"{support.backend} lacks {node.op}" + (f", which runs on {others}" if others else "")

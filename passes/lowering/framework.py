@@ -17,6 +17,7 @@ class Support:
     machine: Machine
     floats: bool
     """Whether float arithmetic may be delegated."""
+    runtime: str = "qnn"
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def judge(subgraph: int, node: Node, settings: Settings, registry: Registry) -> 
     lowering = lowering_for(node, registry)
     if lowering is None:
         return refusal("custom-op" if node.is_custom else "op-list", f"it is {node.op}")
-    support = Support(settings.backend, settings.machine, settings.floats)
+    support = Support(settings.backend, settings.machine, settings.floats, settings.runtime)
     for rule in rules_of(lowering, is_claimed(node, lowering)):
         if offense := rule.offense(node, support):
             return Refusal(rule.name, rule.requirement, offense, rule.remedy)

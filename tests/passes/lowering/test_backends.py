@@ -42,6 +42,6 @@ def test_verdicts(target, op, types, refusal):
         for index, name in enumerate(types.split())
     ]
     node, chip = Node(0, op, tuple(inputs), (output,)), load_target(target)
-    support = Support(chip.backend, chip.machine, floats=True)
+    support = Support(chip.backend, chip.machine, floats=True, runtime="qnn-delegate")
     offenses = (f"{r.name}: {text}" for r in BACKEND_RULES if (text := r.offense(node, support)))
     assert next(offenses, None) == refusal
