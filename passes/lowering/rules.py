@@ -106,10 +106,22 @@ GENERAL_RULES = (
         first_offender(operands, lambda t: "is a variable" if t.is_variable else None),
     ),
     Rule(
+        "weight-bits",
+        "Quantized weights must have 8 bits, or 4 with a sign.",
+        "Quantize the weights to int4 or int8.",
+        first_offender(operands, lambda t: f"is {t.type}" if t.type in ("INT2", "UINT4") else None),
+    ),
+    Rule(
         "element-type",
-        "Tensors must hold booleans, integers or floats that the NPU has.",
-        "Cast the tensor to a narrower real type.",
+        f"Tensors must be one of: {', '.join(ELEMENT_TYPES).lower()}.",
+        "Export the model with one of those types here.",
         first_offender(operands, lambda t: None if t.type in ELEMENT_TYPES else f"is {t.type}"),
+    ),
+    Rule(
+        "finite-scale",
+        "Scales must be finite.",
+        "Replace infinite values, such as a mask's, with finite ones, and quantize again.",
+        first_offender(operands, lambda t: None if t.has_finite_scales else "has one that is not"),
     ),
     Rule(
         "not-empty",

@@ -117,5 +117,7 @@ def _is_foldable(node: Node, lowering: Lowering) -> bool:
     inputs = node.present_inputs
     if not lowering.reads_shapes_only and any(t.data is None or t.is_variable for t in inputs):
         return False
+    if not all(tensor.has_finite_scales for tensor in (*inputs, *node.outputs)):
+        return False
     constants = (tensor for tensor in inputs if tensor.data is not None)
     return all(t.type in DTYPES for t in node.outputs) and _grows_modestly(node, constants)

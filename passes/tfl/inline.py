@@ -9,6 +9,8 @@ from qcompiler.limits import MAX_NODES
 from qcompiler.tflite.records import Node, Subgraph
 
 COMPOSITE = "STABLEHLO_COMPOSITE"
+NOT_INLINED = "not_inlined"
+"""The option that says why a composite was left whole."""
 
 
 def inlined_nodes(subgraph: Subgraph, bodies: Mapping[int, Subgraph]) -> Iterator[Node]:
@@ -20,8 +22,11 @@ def inlined_nodes(subgraph: Subgraph, bodies: Mapping[int, Subgraph]) -> Iterato
             return
         node = pending.pop()
         body = bodies.get(node.called_subgraphs[0]) if node.op == COMPOSITE else None
-        if body is None or not _matches(node, body):
+        if body is None:
             yield node
+            continue
+        if obstacle := _obstacle(node, body):
+            yield replace(node, options={**node.options, NOT_INLINED: obstacle})
             continue
         own = dict(zip(body.inputs, node.present_inputs, strict=True))
         own.update(zip(body.outputs, node.outputs, strict=True))
@@ -33,10 +38,23 @@ def inlined_nodes(subgraph: Subgraph, bodies: Mapping[int, Subgraph]) -> Iterato
     raise ModelError(f"the composites open into more than {MAX_NODES} nodes, or hold themselves")
 
 
-def _matches(node: Node, body: Subgraph) -> bool:
-    """Tell whether a body has a composite's operands, and computes each result in a node."""
+def _obstacle(node: Node, body: Subgraph) -> str | None:
+    """Say why a body's nodes cannot take the composite's own operands, if they cannot."""
     outer, inner = (*node.present_inputs, *node.outputs), (*body.inputs, *body.outputs)
+    if (len(node.outputs), len(outer)) != (len(body.outputs), len(inner)):
+        return "its body has other operands than it has"
     computed = {tensor for inner_node in body.nodes for tensor in inner_node.outputs}
-    return len(body.outputs) == len(node.outputs) == len(computed.intersection(body.outputs)) and [
-        tensor.type for tensor in outer
-    ] == [tensor.type for tensor in inner]
+    for position, result in enumerate(body.outputs):
+        if result in body.inputs:
+            return f"its result {position} is one of its inputs, unchanged"
+        if result not in computed:
+            return f"its result {position} is a constant"
+        if result in body.outputs[:position]:
+            return f"its result {position} repeats an earlier one"
+    # LiteRT copies bytes across the edge, so the body reads them with its own scales.
+    for given, own in zip(outer, inner, strict=True):
+        if given.type != own.type:
+            return f"{given} is {given.type}, and {own.type} in its body"
+        if given.quantization != own.quantization:
+            return f"{given} has another scale or zero point in its body"
+    return None

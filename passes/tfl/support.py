@@ -7,6 +7,7 @@ from qcompiler.passes.lowering.claims import is_claimed, lowering_for
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.settings import Settings
+from qcompiler.passes.tfl.inline import NOT_INLINED
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.records import Node
@@ -19,6 +20,10 @@ _REASONS = {
     "custom-op": (
         "A custom op must be claimed by an op package.",
         "Pass a package that claims it in op_packages.",
+    ),
+    "composite": (
+        "A composite's body must compute each result, with the composite's types and scales.",
+        "Export that part of the model as plain ops, without the composite.",
     ),
     "skipped": ("The node must not be skipped.", "Take it out of skip_ops and skip_nodes."),
     "max-partitions": (
@@ -55,6 +60,8 @@ def judge(subgraph: int, node: Node, settings: Settings, registry: Registry) -> 
     if is_folded(node):
         return None
     lowering = lowering_for(node, registry)
+    if lowering is None and NOT_INLINED in node.options:
+        return refusal("composite", node.options[NOT_INLINED])
     if lowering is None:
         return refusal("custom-op" if node.is_custom else "op-list", f"it is {node.op}")
     support = Support(settings.backend, settings.machine, settings.floats, settings.runtime)

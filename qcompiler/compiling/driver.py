@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from qcompiler.compiling.options import CompileOptions, Hooks
-from qcompiler.litert.inputs import shapes_by_tensor
+from qcompiler.litert.inputs import check_free_dimensions, shapes_by_subgraph
 from qcompiler.passes.describe import describe_graph
 from qcompiler.passes.dump import Dumper
 from qcompiler.passes.lowering.claims import lowering_for, needs_litert_shapes
@@ -112,22 +112,30 @@ def compile_records(
 def read_resized(source: ModelSource, options: CompileOptions, registry: Registry) -> Model:
     """Read a model and give its inputs their shapes. LiteRT works out what no lowering can."""
     model = read_model(source)
-    entries = {0, *(signature.subgraph for signature in model.signatures)}
-    for index in (reached := list(entries)):  # The bodies of composites are inlined.
+    shapes = shapes_by_subgraph(model, options.input_shapes)
+    check_free_dimensions(model, shapes)
+    for index in filter(shapes.get, shapes):
+        from qcompiler.litert.fixed_sizes import check_resize
+
+        check_resize(source, model, index, shapes[index])
+    for index in (reached := list(shapes)):  # The bodies of composites are inlined.
         composites = (node for node in model.subgraphs[index].nodes if node.op == COMPOSITE)
         reached += {body for node in composites for body in node.called_subgraphs} - {*reached}
     nodes = [node for index in reached for node in model.subgraphs[index].nodes]
     is_known = all(lowering_for(node, registry) or node.op == COMPOSITE for node in nodes)
+    # Some kernels abort on an infinite scale as they are prepared: let that be in the child.
+    is_known &= all(
+        t.has_finite_scales for index in reached for t in model.subgraphs[index].tensors
+    )
     is_resized = bool(options.input_shapes)
     if not is_known or any(needs_litert_shapes(node, registry, is_resized) for node in nodes):
         from qcompiler.litert.shapes import refresh_shapes
 
         refresh_shapes(source, model, options.input_shapes)
         return model
-    main = model.subgraphs[0]
-    aliases = next((entry.inputs for entry in model.signatures if entry.subgraph == 0), None)
-    for index, shape in shapes_by_tensor(main, options.input_shapes, aliases).items():
-        main.tensors[index].shape = shape
+    for index, resized in shapes.items():
+        for at, shape in resized.items():
+            model.subgraphs[index].tensors[at].shape = shape
     return model
 
 

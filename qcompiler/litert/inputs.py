@@ -1,6 +1,7 @@
 """Inputs for a model: random ones that it can digest, and shapes that the user chose."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from qcompiler.errors import InputError, ModelError, OptionError
 from qcompiler.tflite.checks import check_shape
-from qcompiler.tflite.records import DTYPES, Shape, Subgraph, Tensor
+from qcompiler.tflite.records import DTYPES, Model, Shape, Subgraph, Tensor
 
 InputShapes = Mapping[str, Sequence[int]] | Mapping[int, Sequence[int]]
 """New shapes for some inputs, by name or by position."""
@@ -50,6 +51,58 @@ def _random_array(
         return generator.integers(0, _ID_LIMIT, shape).astype(dtype)
     bounds = np.iinfo(dtype)
     return generator.integers(bounds.min, bounds.max, shape, dtype, endpoint=True)
+
+
+def shapes_by_subgraph(
+    model: Model, input_shapes: InputShapes | None
+) -> dict[int, dict[int, Shape]]:
+    """Return checked shapes for the main subgraph and each signature's, by tensor index.
+
+    A key is an input of the main subgraph, or SIGNATURE/NAME.
+    """
+    of_signatures = {
+        f"{entry.key}/{name}": (entry.subgraph, tensor)
+        for entry in model.signatures
+        for name, tensor in entry.inputs.items()
+    }
+    given: dict[Any, Sequence[int]] = dict((input_shapes or {}).items())
+    own = {key: shape for key, shape in given.items() if key not in of_signatures}
+    aliases = next((entry.inputs for entry in model.signatures if entry.subgraph == 0), None)
+    shapes = {0: shapes_by_tensor(model.subgraphs[0], own, aliases)}
+    shapes |= {entry.subgraph: {} for entry in model.signatures if entry.subgraph}
+    for key in given.keys() - own.keys():
+        index, at = of_signatures[key]
+        shapes[index][at] = _checked_shape(key, given[key], model.subgraphs[index].tensors[at])
+    return dict(sorted(shapes.items()))
+
+
+def check_free_dimensions(model: Model, shapes: Mapping[int, Collection[int]]) -> None:
+    """Ask for each size that the file leaves open. Only a batch is worth timing at 1."""
+    for index, given in shapes.items():
+        inputs = model.subgraphs[index].inputs
+        has_batch = any(len(t.shape) > 1 and (t.shape_signature or t.shape)[0] < 0 for t in inputs)
+        for tensor in inputs:
+            sizes = [*zip(tensor.shape_signature or (), tensor.shape, strict=False)]
+            is_batched = len(sizes) > 1 or has_batch or tensor.type not in DTYPES
+            is_open = any(declared == -1 and size <= 1 for declared, size in sizes[is_batched:])
+            if is_open and tensor.index not in given:
+                raise _missing_shape(model, index, tensor)
+
+
+def _missing_shape(model: Model, index: int, tensor: Tensor) -> OptionError:
+    names = (
+        f"{entry.key}/{name}" if index else name
+        for entry in model.signatures
+        for name, at in entry.inputs.items()
+        if (entry.subgraph, at) == (index, tensor.index)
+    )
+    key = next(names, tensor.name or model.subgraphs[index].inputs.index(tensor))
+    sizes = ["?" if size == -1 else str(size) for size in tensor.shape_signature or ()]
+    return OptionError(
+        f"input {key!r} has the free dimensions {'x'.join(sizes)}: give the sizes to compile for, "
+        f"with input_shapes={{{key!r}: [{', '.join(sizes)}]}} or "
+        f"--input-shape {shlex.quote(str(key))}={'x'.join(sizes)}"
+    )
 
 
 def shapes_by_tensor(

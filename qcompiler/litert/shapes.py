@@ -6,7 +6,7 @@ Where that shape rests only on other shapes, one run of the model shows it inste
 """
 
 import signal
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from qcompiler.limits import MAX_PROBE_SECONDS
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.child import LiteRTAbortError, LiteRTError, call_in_child
 from qcompiler.litert.graph import DelegateParams, LiveGraph
-from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
+from qcompiler.litert.inputs import InputShapes, shapes_by_subgraph
 from qcompiler.litert.interpreter import open_interpreter, path_or_bytes
 from qcompiler.litert.settled import settled_nodes
 from qcompiler.litert.structs import Allocation
@@ -24,28 +24,31 @@ from qcompiler.tflite.checks import check_shape
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import Model, Node, Shape, Subgraph
 
+Shapes = dict[int, list[Shape | None]]
+"""By subgraph and tensor. None stands for a dynamic shape."""
+
 
 def refresh_shapes(
     source: ModelSource, model: Model, input_shapes: InputShapes | None = None
 ) -> None:
     """Set `shape` and `is_dynamic` in `model`, the records of `source`.
 
-    This covers the main subgraph, which `input_shapes` is for, and those of signatures. The results
-    of a custom op that LiteRT lacks keep their stored shapes, unless its inputs were resized.
+    This covers the main subgraph and those of signatures. The results of a custom op that LiteRT
+    lacks keep their stored shapes, unless its inputs were resized.
     """
-    aliases = next((entry.inputs for entry in model.signatures if entry.subgraph == 0), None)
-    resized = shapes_by_tensor(model.subgraphs[0], input_shapes, aliases)
     portable = path_or_bytes(source)
-    for index in sorted({0, *(signature.subgraph for signature in model.signatures)}):
+    for index, resized in shapes_by_subgraph(model, input_shapes).items():
         try:
-            shapes = _ask(portable, index, resized if index == 0 else {})
+            shapes = find_shapes(portable, index, resized)[index]
         except LiteRTError as error:
             given = f" for the input shapes {input_shapes}" if resized else ""
             raise ModelError(f"subgraph {index} has no valid shapes{given}: {error}") from error
         _record(model.subgraphs[index], shapes)
 
 
-def _ask(source: str | bytes, index: int, resized: dict[int, Shape]) -> list[Shape | None]:
+def find_shapes(source: ModelSource, index: int, resized: dict[int, Shape]) -> Shapes:
+    """Return the shapes in a subgraph, and in the bodies of its composites."""
+    source = path_or_bytes(source)
     try:
         return call_in_child(_find_shapes, source, index, resized, may_run=True)
     except LiteRTAbortError:  # A run that aborts, or never ends, leaves its shapes dynamic.
@@ -67,8 +70,7 @@ def _record(subgraph: Subgraph, shapes: Sequence[Shape | None]) -> None:
 
 def _find_shapes(
     source: str | bytes, index: int, resized: dict[int, Shape], may_run: bool
-) -> list[Shape | None]:
-    """Return each tensor's shape, or None for a dynamic one."""
+) -> Shapes:
     model = read_model(source)
     subgraph = model.subgraphs[index]
     is_resized = any(subgraph.tensors[at].shape != shape for at, shape in resized.items())
@@ -86,8 +88,18 @@ def _find_shapes(
             blocker = probe.first_blocker(apart_from=settled)
         if blocker is None:
             indices = range(len(subgraph.tensors))
-            return [None if at in dynamic else probe.graph.shape(at) for at in indices]
+            found = {index: [None if at in dynamic else probe.graph.shape(at) for at in indices]}
+            return found | dict(_body_shapes(wrapper, model, subgraph))
         _spread(subgraph, blocker, dynamic)
+
+
+def _body_shapes(
+    wrapper: Any, model: Model, caller: Subgraph
+) -> Iterator[tuple[int, list[Shape | None]]]:
+    composites = (node for node in caller.nodes if node.op == "STABLEHLO_COMPOSITE")
+    for index in dict.fromkeys(body for node in composites for body in node.called_subgraphs):
+        tensors = range(len(model.subgraphs[index].tensors))
+        yield index, [tuple(wrapper.TensorSize(at, index).tolist()) for at in tensors]
 
 
 def _runs_on_zeros(wrapper: Any, subgraph: Subgraph, graph: LiveGraph) -> bool:

@@ -1,7 +1,7 @@
 """A compiled model: running it, saving it and loading it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -78,11 +78,13 @@ class Context:
 
     def signature_inputs(self, signature: str | None) -> list[TensorSpec]:
         graph, entry = self._find(signature)
-        return _specs(graph, graph.inputs, entry.inputs if entry and signature else {})
+        names = {at: name for name, at in entry.inputs.items()} if entry and signature else {}
+        return [spec_of(graph.tensors[index], names.get(index)) for index in graph.inputs]
 
     def signature_outputs(self, signature: str | None) -> list[TensorSpec]:
         graph, entry = self._find(signature)
-        return _specs(graph, graph.outputs, entry.outputs if entry and signature else {})
+        named = _named_outputs(graph, entry.outputs if entry and signature else {})
+        return [spec_of(graph.tensors[index], name) for index, name in named]
 
     def run(
         self,
@@ -103,7 +105,11 @@ class Context:
         """
         graph, arrays = self._arranged(inputs, signature)
         count = _CORES if threads is None else threads
-        return self._runner.run(graph, arrays, RunOptions(count, checked, seed, cpu_kernels))
+        outputs = self._runner.run(graph, arrays, RunOptions(count, checked, seed, cpu_kernels))
+        if signature and (entry := self._find(signature)[1]):
+            further = _named_outputs(graph, entry.outputs)[len(outputs) :]
+            outputs += [outputs[graph.outputs.index(index)].copy() for index, _ in further]
+        return outputs
 
     def reset(self) -> None:
         """Forget the state, such as an LSTM's, that lasts from one run to the next."""
@@ -169,6 +175,10 @@ def load(
     return Context(opened, registry, instruction_set)
 
 
-def _specs(graph: Graph, indices: Sequence[int], names: dict[str, int]) -> list[TensorSpec]:
-    aliases = {index: name for name, index in names.items()}
-    return [spec_of(graph.tensors[index], aliases.get(index)) for index in indices]
+def _named_outputs(graph: Graph, names: dict[str, int]) -> list[tuple[int, str | None]]:
+    """Give each output a signature's name. A further name for one adds an output at the end."""
+    unused: dict[int, list[str]] = {index: [] for index in graph.outputs}
+    for name, index in names.items():
+        unused.get(index, []).append(name)
+    named = [(index, unused[index].pop(0) if unused[index] else None) for index in graph.outputs]
+    return named + [(index, name) for index, further in unused.items() for name in further]

@@ -5,12 +5,37 @@ from collections.abc import Collection, Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from qcompiler.errors import ModelError
+from qcompiler.kinds import MODEL, kind_of
 from qcompiler.limits import MAX_RANK, MAX_TENSOR_BYTES
 from qcompiler.tflite.records import DTYPES, Model, Node, Quantization, Shape, Subgraph
 
 _INT32_RANGE = (-(2**31), 2**31 - 1)
 _ZERO_POINT_RANGES = {"INT8": (-128, 127), "UINT8": (0, 255), "INT16": (-32768, 32767)}
 _POSITIVE_OPTIONS = ("stride_", "dilation_", "filter_", "block_size", "num_splits")
+# The custom ops that vendors' compilers leave in place of the nodes that they took.
+_COMPILED_FOR = {
+    "DISPATCH_OP": "an NPU, by LiteRT",
+    "edgetpu-custom-op": "an Edge TPU",
+    "ethos-u": "an Ethos-U NPU",
+    "NeutronGraph": "a Neutron NPU",
+    "vsi-npu": "a VeriSilicon NPU",
+}
+
+
+def check_identifier(data: memoryview) -> None:
+    kind = kind_of(data)
+    if kind is None:
+        raise ModelError(f"not a TFLite model: it starts with {bytes(data[:8])!r}")
+    if kind != MODEL:
+        raise ModelError(f"not a TFLite model, but {kind.name}: {kind.to_model}".rstrip(": "))
+
+
+def check_not_compiled(custom_op: str) -> None:
+    if custom_op in _COMPILED_FOR:
+        raise ModelError(
+            f"the model is already compiled for {_COMPILED_FOR[custom_op]}, and this node holds "
+            "that compiler's program: give the .tflite file that it was compiled from"
+        )
 
 
 def check_limit(count: int, limit: int, what: str) -> None:
@@ -37,9 +62,8 @@ def checked_quantization(
         return None
     if len(zero_points) != len(scales):
         raise ModelError(f"it has {len(scales)} scales but {len(zero_points)} zero points")
-    if not math.isfinite(sum(scales)) or min(scales) < 0:
-        scale = next(scale for scale in scales if not 0 <= scale < math.inf)
-        raise ModelError(f"it has a scale of {scale}, and scales must be finite and not negative")
+    if min(scales) < 0:
+        raise ModelError(f"it has a scale of {min(scales)}, and scales must not be negative")
     lowest, highest = _ZERO_POINT_RANGES.get(type_name, _INT32_RANGE)
     for zero_point in set(zero_points):
         if not lowest <= zero_point <= highest:

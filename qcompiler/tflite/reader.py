@@ -92,8 +92,7 @@ class _Reader:
     def __init__(self, data: memoryview) -> None:
         if not data:
             raise ModelError("the file is empty")
-        if data[4:8] != schema.FILE_IDENTIFIER:
-            raise ModelError(f"not a TFLite model: it starts with {bytes(data[:8])!r}")
+        checks.check_identifier(data)
         checks.check_limit(len(data), limits.MAX_FILE_BYTES, "bytes")
         self._file = Flatbuffer(data)
         self._root = self._file.root()
@@ -202,6 +201,7 @@ class _Reader:
             node.outputs = tuple(_tensors_at(table, OperatorSlot.OUTPUTS, tensors))
             _tensors_at(table, OperatorSlot.INTERMEDIATES, tensors)
             if node.is_custom:
+                checks.check_not_compiled(node.op)
                 node.custom_options = self._custom_options(table)
             elif node.op in OPTIONS:
                 node.options = _options(node.op, table)

@@ -1,5 +1,6 @@
 """A TFLite model as plain records, the same from a flatbuffer and from a live interpreter."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -62,6 +63,11 @@ class Tensor:
     def zero_point(self) -> int:
         """The first zero point, or 0 for a tensor that is not quantized."""
         return self.quantization.zero_points[0] if self.quantization else 0
+
+    @property
+    def has_finite_scales(self) -> bool:
+        """A quantizer that meets an infinite mask writes an infinite scale."""
+        return not self.quantization or math.isfinite(sum(self.quantization.scales))
 
     @property
     def values(self) -> NDArray[Any]:

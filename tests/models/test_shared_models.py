@@ -13,7 +13,14 @@ from qcompiler.verifying.verify import verify_context
 from tests.support.compare import LEAST_DECIBELS, assert_same, decibels
 from tests.support.oracle import random_inputs, reference_outputs
 from tests.support.plugins import example
-from tests.support.shared import CASE_NAMES, MODEL_NAMES, SHARED, model_path, needs_shared
+from tests.support.shared import (
+    CASE_NAMES,
+    MODEL_NAMES,
+    SHARED,
+    input_shapes,
+    model_path,
+    needs_shared,
+)
 
 pytestmark = needs_shared
 
@@ -76,6 +83,7 @@ MISSES = {
 
 def compiled(name, **options):
     packages = [example("transpose_conv_bias")] if name.startswith("selfie") else []
+    options["input_shapes"] = input_shapes(name)
     blob = qc.compile(model_path(name), op_packages=packages, **options).to_bytes()
     return qc.load(blob, op_packages=packages)
 

@@ -24,6 +24,16 @@ CASE_NAMES = _names("cases")
 FAULT_NAMES = _names("faults")
 EXPORT_NAMES = _names("exports", ".tflite.skeleton")
 ZOO_NAMES = _names("zoo", ".tflite.xz")
+# The models whose files leave a size open.
+_INPUT_SHAPES = {
+    "ncnet_superres_x3_int8": {0: (1, 24, 32, 3)},
+    "47_free_length_long_window": {0: (1, 1, 1600, 1)},
+}
+
+
+def input_shapes(model):
+    """Return the `input_shapes` that a shared model needs, by name or path: None for most."""
+    return _INPUT_SHAPES.get(Path(model).name.removesuffix(".tflite"))
 
 
 def model_path(name):
