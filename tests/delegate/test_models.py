@@ -11,11 +11,11 @@ from tests.support.oracle import random_inputs, reference_calls, reference_outpu
 from tests.support.shared import MODEL_NAMES, model_path
 
 QUICK = ("keyword_svdf_int8", "wakeword_okay_nabu_int8", "mnist_lstm_int8", "micro_speech_int8")
-NEEDS_A_PACKAGE = "selfie_segmentation_256_fp16"
+NEEDS_A_PACKAGE, NEEDS_A_SIZE = "selfie_segmentation_256_fp16", "ncnet_superres_x3_int8"
 
 
 def matrix(quick):
-    names = (name for name in MODEL_NAMES if name != NEEDS_A_PACKAGE)
+    names = (name for name in MODEL_NAMES if name not in (NEEDS_A_PACKAGE, NEEDS_A_SIZE))
     return [pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in names]
 
 
