@@ -99,6 +99,7 @@ class ViewOp(LiteralOp):
 class TaskOp(LiteralOp):
     purpose = prop_def(LiteralAttr)
     cycles = prop_def(LiteralAttr)
+    work = opt_prop_def(LiteralAttr)
     nodes = prop_def(LiteralAttr)
     queued = prop_def(LiteralAttr)
     """Its place in the order in which the units take their tasks."""

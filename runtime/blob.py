@@ -28,6 +28,7 @@ from qcompiler.runtime.manifest import (
 )
 from qcompiler.runtime.mapping import CHECKSUM_BYTES, MappedFile, checksum
 from qcompiler.runtime.memory import allocate
+from qcompiler.runtime.migration import from_format_1
 from qcompiler.runtime.program import DDR_ALIGNMENT, Count
 
 __all__ = [
@@ -47,7 +48,7 @@ __all__ = [
 ]
 
 MAGIC = b"QCONTEXT"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _HEADER = struct.Struct("<8sQQQ")  # Magic, version, the file's size, the index's offset.
 _REMEDY = "compile the model again"
@@ -113,9 +114,9 @@ def read_blob(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -
         name, data = os.fspath(source), file.data
     else:
         raise BlobError(f"a blob is a path or bytes, not {type(source).__name__}")
-    index_offset = _check_envelope(name, data)
+    version, index_offset = _check_envelope(name, data)
     try:
-        return _decode(data[:index_offset], data[index_offset:-CHECKSUM_BYTES], file)
+        return _decode(version, data[:index_offset], data[index_offset:-CHECKSUM_BYTES], file)
     except (BlobError, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BlobError(f"{name} is damaged: {error}; {_REMEDY}") from error
 
@@ -134,8 +135,8 @@ def _aligned_copy(source: bytes | bytearray | memoryview) -> Array:
     return data
 
 
-def _check_envelope(name: str, data: Array) -> int:
-    """Check the header and the checksum, and return where the index begins."""
+def _check_envelope(name: str, data: Array) -> tuple[int, int]:
+    """Check the header and the checksum, and return the version and where the index begins."""
     head = data[: _HEADER.size].tobytes()
     if not head:
         raise BlobError(f"{name} is empty: {_REMEDY}")
@@ -157,10 +158,10 @@ def _check_envelope(name: str, data: Array) -> int:
         raise BlobError(f"{name} is damaged: its checksum is wrong; {_REMEDY}")
     if version < 1 or data.size != size or not _HEADER.size <= index_offset < size - CHECKSUM_BYTES:
         raise BlobError(f"{name} is damaged: its header is inconsistent; {_REMEDY}")
-    return int(index_offset)
+    return version, index_offset
 
 
-def _decode(body: Array, encoded_index: Array, file: MappedFile | None) -> Blob:
+def _decode(version: int, body: Array, encoded_index: Array, file: MappedFile | None) -> Blob:
     def section(offset: int, size: int) -> Array:
         if offset % DDR_ALIGNMENT or offset + size > body.size:
             raise BlobError(f"a section of {size} bytes at {offset} is misaligned or outside it")
@@ -168,6 +169,7 @@ def _decode(body: Array, encoded_index: Array, file: MappedFile | None) -> Blob:
 
     index = msgspec.msgpack.decode(encoded_index.data, type=_Index)
     constants = [section(*span) for span in index.constants]
-    check_manifest(index.manifest, constants)
+    manifest = from_format_1(index.manifest) if version == 1 else index.manifest
+    check_manifest(manifest, constants)
     remainder = None if index.remainder is None else section(*index.remainder).data
-    return Blob(index.manifest, constants, remainder, file)
+    return Blob(manifest, constants, remainder, file)

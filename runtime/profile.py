@@ -164,11 +164,11 @@ def op_profiles(
     if level == "linting":
         path = timeline.critical_path
         gains = np.diff([0, *(span.end for span in path)]).tolist()  # Each with the gap before it.
-        _lint(ops, spans, dict(zip(path, gains, strict=True)))
+        _lint(ops, spans, {span[:4]: gain for span, gain in zip(path, gains, strict=True)})
     return ops
 
 
-def _lint(ops: list[OpProfile], spans: list[list[Span]], critical: Mapping[Span, float]) -> None:
+def _lint(ops: list[OpProfile], spans: list[list[Span]], critical: Mapping[object, float]) -> None:
     """An op lasts from its first span to its last, and waits from the end of those before it."""
     flat = [(span.start, span.end, owner) for owner, own in enumerate(spans) for span in own]
     table = np.array(sorted(flat), float).reshape(-1, 3)
@@ -180,7 +180,7 @@ def _lint(ops: list[OpProfile], spans: list[list[Span]], critical: Mapping[Span,
         others = table[table[:, 2] != owner]
         previous = min(done, start)
         ops[owner].linting = Linting(
-            round(sum(critical.get(span, 0) for span in own)),
+            round(sum(critical.get(span[:4], 0) for span in own)),
             round(start - previous),
             _overlap(others, start, end, ops),
             _overlap(others, previous, start, ops),

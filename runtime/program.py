@@ -18,6 +18,7 @@ from qcompiler.qhpi import (
     Machine,
     OutputDef,
     QuantParameters,
+    Work,
 )
 from qcompiler.targets.figures import TCM_PAGE_BYTES as TCM_PAGE_BYTES
 
@@ -141,7 +142,7 @@ class Task(Struct, frozen=True, array_like=True, gc=False):
     purpose: Purpose
     unit: Unit
     cycles: Cycles
-    """Its time on each thread that it occupies, at the rates of the program's machine."""
+    """The price of its `work` on the program's machine: its time on each thread that it holds."""
     waits: tuple[Count, ...]
     """Earlier tasks that must end first: the writers of every buffer that it reads, and the
     writers and readers of the last buffers that lay where it writes. None is left out for being
@@ -165,6 +166,7 @@ class Launch(Task, frozen=True, tag="launch"):
     inputs: tuple[View, ...]
     synchronized: bool = False
     """Whether the slices share a sync block, and so must start together."""
+    work: Work = Work()
 
 
 class Transfer(Task, frozen=True, tag="transfer"):
@@ -175,6 +177,7 @@ class Transfer(Task, frozen=True, tag="transfer"):
     source_start: tuple[Count, ...] = ()
     target_start: tuple[Count, ...] = ()
     extent: tuple[Count, ...] = ()
+    work: Work = Work()
 
 
 class Note(Struct, frozen=True, array_like=True, gc=False):

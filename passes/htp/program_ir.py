@@ -12,7 +12,7 @@ from qcompiler.passes.htp.placement.builder import Placed
 from qcompiler.passes.qhpi.graph.ir import EDGES, note_ops, read_note, tensor_type
 from qcompiler.passes.qhpi.tiling.footprint import in_pages
 from qcompiler.passes.settings import configuration
-from qcompiler.qhpi import Array, Machine, MemLoc
+from qcompiler.qhpi import Array, Machine, MemLoc, Work
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.runtime.program import (
     Buffer,
@@ -65,7 +65,11 @@ def write_program(placed: Placed, edges: Mapping[str, Any]) -> htp.ProgramOp:
         buffer(index)
     for index, task in enumerate(program.tasks):
         fields: dict[str, Any] = {"purpose": task.purpose.name.lower(), "nodes": task.nodes}
-        fields |= {"cycles": float(task.cycles), "queued": queued[index]}
+        fields |= {
+            "cycles": float(task.cycles),
+            "work": task.work.counts(),
+            "queued": queued[index],
+        }
         if isinstance(task, Transfer):
             kind: type[htp.TaskOp] = htp.TransferOp
             operands = [buffer(task.source), buffer(task.target)]
@@ -141,9 +145,10 @@ class _Reader:
     def _task(self, op: htp.TaskOp) -> Launch | Transfer:
         purpose, indices = Purpose[op.field("purpose").upper()], self._indices
         common = (op.field("cycles"), tuple(map(indices.__getitem__, op.waits)), op.field("nodes"))
+        work = Work(**op.field("work", {}))
         if isinstance(op, htp.TransferOp):
             ends = (indices[op.source], indices[op.target])
-            return Transfer(purpose, Unit.DMA, *common, *ends, *op.field("box", ()))
+            return Transfer(purpose, Unit.DMA, *common, *ends, *op.field("box", ()), work=work)
         writes, data = op.field("writes"), op.operands[: len(op.operands) - len(op.waits)]
         return Launch(
             purpose,
@@ -155,6 +160,7 @@ class _Reader:
             tuple(indices[value] for value in data[:writes]),
             tuple(map(self._view, data[writes:])),
             op.field("synchronized", False),
+            work,
         )
 
     def _view(self, value: SSAValue) -> View:

@@ -7,12 +7,13 @@ Only the order comes from predicted times: what a task waits for does not change
 
 import math
 from collections.abc import Sequence
-from heapq import heappop, heappush, heapreplace
+from heapq import heappop, heappush
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from qcompiler.runtime.program import Launch, Program, Transfer, Unit
+from qcompiler.runtime.program import Program, Unit
+from qcompiler.runtime.timing.clock import Clock
 
 _NEXT_START = attrgetter("next_start")
 
@@ -28,8 +29,8 @@ def schedule(program: Program, by_path: bool = False) -> tuple[Program, float]:
     if by_path:  # Not for transfers: loads that run ahead of the plan hold up those that it needs.
         tails = _negated_tails(program, successors)
         ranks = [at if task.unit == Unit.DMA else tails[at] for at, task in enumerate(tasks)]
-    queues = [_Queue(program.machine.hvx_threads if unit == Unit.HVX else 1) for unit in Unit]
-    cores = [queues[unit] for unit in (Unit.MAIN, Unit.HVX, Unit.HMX)]
+    clock = Clock(program.machine)
+    queues = [_Queue(clock.free[unit]) for unit in Unit]
     unmet, ready_at = [len(task.waits) for task in tasks], [0.0] * len(tasks)
     for index, task in enumerate(tasks):
         if not task.waits:
@@ -39,29 +40,24 @@ def schedule(program: Program, by_path: bool = False) -> tuple[Program, float]:
         queue = min(queues, key=_NEXT_START)
         index = queue.take(ranks)
         task = tasks[index]
-        if task.unit == Unit.ALL:
-            end = max(ready_at[index], *(max(core.free) for core in cores)) + task.cycles
-            for held in (queue, *cores):
-                held.free = [end] * len(held.free)
-                held.update()
-        else:
-            end = queue.occupy(task, ready_at[index])
+        end = clock.run(task, ready_at[index], task.cycles) + sync
+        for changed in queues if task.unit == Unit.ALL else (queue,):
+            changed.update()
         order.append(index)
-        end += sync
         for successor in successors[index]:
             if end > ready_at[successor]:
                 ready_at[successor] = end
             unmet[successor] -= 1
             if not unmet[successor]:
                 queues[tasks[successor].unit].release(successor, ready_at[successor])
-    return replace(program, issue_order=order), max(max(queue.free) for queue in queues)
+    return replace(program, issue_order=order), max(map(max, clock.free))
 
 
 class _Queue:
-    """A unit's threads, and the tasks whose waits have all been issued."""
+    """A unit's tasks whose waits have all been issued."""
 
-    def __init__(self, threads: int) -> None:
-        self.free = [0.0] * threads
+    def __init__(self, free: list[float]) -> None:
+        self._free = free
         self.next_start = math.inf
         self._coming: list[tuple[float, int]] = []
         self._ready: list[tuple[float, int]] = []
@@ -76,22 +72,11 @@ class _Queue:
             heappush(self._ready, (ranks[index], index))
         return heappop(self._ready)[1]
 
-    def occupy(self, task: Launch | Transfer, ready_at: float) -> float:
-        """Run a task's slices on the threads that are free first, and return when it ends."""
-        slices = task.slices if isinstance(task, Launch) else 1
-        if isinstance(task, Launch) and task.synchronized:
-            ready_at = max(ready_at, sorted(self.free)[slices - 1])
-        for _ in range(slices):
-            end = max(self.free[0], ready_at) + task.cycles
-            heapreplace(self.free, end)
-        self.update()
-        return end
-
     def update(self) -> None:
         if self._ready:
-            self.next_start = max(self.free[0], self.next_start)
+            self.next_start = max(self._free[0], self.next_start)
         else:
-            self.next_start = max(self.free[0], self._coming[0][0]) if self._coming else math.inf
+            self.next_start = max(self._free[0], self._coming[0][0]) if self._coming else math.inf
 
 
 def _negated_tails(program: Program, successors: list[list[int]]) -> list[float]:

@@ -19,7 +19,7 @@ from qcompiler.passes.qhpi.kernels.select import SelectKernelsPass
 from qcompiler.passes.qhpi.rewrite import LateRewritePass
 from qcompiler.passes.qhpi.tiling.tile import TilePass
 from qcompiler.runtime.program import Program, Purpose
-from qcompiler.runtime.timing.simulation import lower_bound_cycles
+from qcompiler.runtime.timing.bound import lower_bound_cycles
 
 Timer = Callable[[str], AbstractContextManager[None]]
 

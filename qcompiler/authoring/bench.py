@@ -33,6 +33,7 @@ from qcompiler.qhpi import (
     Signature,
     Tensor,
     TileShapeLegalized,
+    Work,
     chunked_layout,
 )
 from qcompiler.qhpi.layouts import is_flat, layout_name
@@ -171,11 +172,12 @@ class Bench:
 
 
 def _watched_cost(cost: CostFunction, kernel: str) -> CostFunction:
-    def watched(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-        if (cycles := cost(handle, inputs)) < 0:
+    def watched(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work | float:
+        work = cost(handle, inputs)
+        if min(work.counts().values(), default=0) < 0 if isinstance(work, Work) else work < 0:
             shapes = ", ".join(str(tensor.shape) for tensor in inputs)
-            raise Fault(Mistake.NEGATIVE_COST, f"kernel {kernel} costs {cycles} for {shapes}")
-        return cycles
+            raise Fault(Mistake.NEGATIVE_COST, f"kernel {kernel} costs {work} for {shapes}")
+        return work
 
     return watched
 

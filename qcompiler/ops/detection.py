@@ -16,7 +16,7 @@ import numpy as np
 
 from qcompiler.errors import ExecutionError
 from qcompiler.ops.common import PARAMETER, anywhere
-from qcompiler.qhpi import Array, ElementType, Kernel, OpInfo, Resource, RuntimeHandle, Tensor
+from qcompiler.qhpi import Array, ElementType, Kernel, OpInfo, Resource, RuntimeHandle, Tensor, Work
 
 _OPERATIONS_TO_COMPARE_BOXES = 12
 
@@ -81,13 +81,12 @@ def detect(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     outputs[0].write(rows)
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """What is suppressed depends on the data, so this is the cost when every box is a candidate."""
     (classes, most, _, per_class), boxes = inputs[4].parameter, inputs[0].shape[2]
     choices = classes * min(per_class, most) if per_class else most
     compared = choices * boxes * _OPERATIONS_TO_COMPARE_BOXES * ElementType.FLOAT32.size
-    arithmetic = (inputs[1].nbytes + compared) / handle.machine.hvx_arithmetic_bytes
-    return arithmetic + 2 * boxes / handle.machine.hvx_function_elements
+    return Work(hvx_float_bytes=inputs[1].nbytes + compared, hvx_function_elements=2 * boxes)
 
 
 _KERNEL = Kernel(

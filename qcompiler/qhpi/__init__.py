@@ -47,6 +47,7 @@ from qcompiler.qhpi.types import (
     Storage,
     fill_rank,
 )
+from qcompiler.qhpi.work import Work
 
 __all__ = [
     "DEFAULT_PACKAGE",
@@ -89,6 +90,7 @@ __all__ = [
     "Tensor",
     "TileShapeLegalized",
     "TileShapeRequired",
+    "Work",
     "chunked_layout",
     "decode_options",
     "fill_rank",

@@ -18,6 +18,7 @@ from qcompiler.qhpi.layouts import (
 from qcompiler.qhpi.machine import Machine
 from qcompiler.qhpi.tensor import Tensor
 from qcompiler.qhpi.types import Array, ElementType, MemLoc, OutputDef, Resource, Storage
+from qcompiler.qhpi.work import Work
 
 
 class Signature(NamedTuple):
@@ -128,7 +129,7 @@ class RuntimeHandle:
 KernelFunction = Callable[[RuntimeHandle, Sequence[Tensor], Sequence[Tensor]], int | None]
 PrecomputeFunction = Callable[[RuntimeHandle, Sequence[Tensor], Sequence[Tensor]], Any]
 PrecomputedFunction = Callable[[RuntimeHandle, Any], int | None]
-CostFunction = Callable[[RuntimeHandle, Sequence[Tensor]], float]
+CostFunction = Callable[[RuntimeHandle, Sequence[Tensor]], Work | float]
 Predicate = Callable[[Op, Sequence[Tensor]], bool]
 
 
@@ -152,7 +153,7 @@ class Kernel:
     """Further inputs are accepted, under the last signature."""
     variable_outputs: bool = False
     cost: CostFunction | None = None
-    """`cost(handle, inputs)`: the cycles of all slices together, from `handle.machine`'s rates."""
+    """`cost(handle, inputs)`: the `Work` of all slices together or, as in QHPI, their cycles."""
     predicate: Predicate | None = None
     sync_block_size: int = 0
     precompute: PrecomputeFunction | None = None

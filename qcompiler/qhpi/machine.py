@@ -27,14 +27,11 @@ class Machine(NamedTuple):
     hvx_macs: float
     """8-bit multiply-accumulates. Wider ones count as one for each byte of an activation."""
     hvx_arithmetic_bytes: float
-    """Bytes through one step of elementwise arithmetic, comparison or table look-up."""
+    """Bytes through one step of integer arithmetic, comparison or table look-up."""
     hvx_copy_bytes: float
     """Bytes moved in whole runs, as in a change of layout."""
     hvx_shuffle_runs: float
-    """Runs shorter than a vector that are gathered or scattered, as in a transpose.
-
-    A run counts once for each byte of an element.
-    """
+    """Runs shorter than a vector that are gathered or scattered one by one."""
     hvx_function_elements: float
     """Elements through a function such as an exponential, a root or a division."""
     scalar_operations: float
@@ -51,3 +48,8 @@ class Machine(NamedTuple):
     """What every inference of a graph costs beyond its schedule."""
     call_us: float
     """The host's call into the NPU, for each partition."""
+
+    hvx_float_bytes: float = 32.0
+    """As `hvx_arithmetic_bytes`, for floats."""
+    hvx_permute_bytes: float = 32.0
+    """Bytes through one stage of a network of vector shuffles, as in a transpose."""

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from qcompiler.qhpi.layouts import stored_bytes
-from qcompiler.qhpi.package import Registry
 from qcompiler.report.records import Records
 from qcompiler.running.summary import Summary
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import NodeInfo, Partition
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
-from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, retime, simulate
+from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, simulate
 
 Task = Launch | Transfer
 
@@ -26,7 +25,6 @@ KINDS = {
     Purpose.FILL: "spill or fill",
     Purpose.RELOAD: "weights again",
 }
-_SLOW_RATE = 2.0**-30
 _SHOWN = (
     *("node", "op", "runs_on", "cycles", "compute_cycles", "dma_cycles", "layout_cycles"),
     *("waiting_cycles", "macs", "hmx_padding_share", "ddr_bytes", "spill_bytes", "name"),
@@ -133,8 +131,7 @@ class NodeCost:
 
 
 class Analysis:
-    def __init__(self, blob: Blob, registry: Registry, summary: Summary) -> None:
-        self._blob, self._registry = blob, registry
+    def __init__(self, blob: Blob, summary: Summary) -> None:
         self.manifest, self.summary = blob.manifest, summary
         self.graph = blob.manifest.graphs[0]
         self.parts: list[Part] = []
@@ -166,7 +163,7 @@ class Analysis:
     @cached_property
     def hmx_macs(self) -> list[dict[int, float]]:
         """For each part, the multiply-accumulates of each launch on HMX, padding included."""
-        return [dict(self._charged_macs(part.program)) for part in self.parts]
+        return [dict(_charged_macs(part.program)) for part in self.parts]
 
     @cached_property
     def padding(self) -> dict[int, float]:
@@ -181,23 +178,6 @@ class Analysis:
             for node, macs in charged.items()
             if nodes[node].macs and macs >= 1
         }
-
-    def _charged_macs(self, program: Program) -> Iterator[tuple[int, float]]:
-        """Ask the cost functions, on a machine so slow at products that nothing else shows."""
-        launches = [(n, t) for n, t in enumerate(program.tasks) if t.unit == Unit.HMX]
-        if not launches:
-            return
-        slow = program.machine._replace(
-            hmx_int8_macs=_SLOW_RATE, hmx_int16_macs=_SLOW_RATE, hmx_fp16_macs=_SLOW_RATE
-        )
-        self._blob.check_unchanged()
-        cycles = retime(program, self._blob.constants, self._registry, slow)
-        for index, task in launches:
-            assert isinstance(task, Launch)
-            types = [program.formats[view.format].type for view in task.inputs[:2]]
-            # The rate is for 8-bit weights: wider ones take two passes, which is no padding.
-            passes = 2 if all(kind.size == 2 and not kind.is_float for kind in types) else 1
-            yield index, cycles[index] * _SLOW_RATE / passes
 
     def saved_ms(self, cycles: Callable[[Part, int, Task], float]) -> float:
         """Return how much sooner the same schedules would end if their tasks took `cycles`."""
@@ -263,6 +243,16 @@ class Analysis:
             "spill_bytes": cost.spill_bytes,
             "fallback": node.refusal and f"{node.refusal.offense} [{node.refusal.rule}]",
         }
+
+
+def _charged_macs(program: Program) -> Iterator[tuple[int, float]]:
+    for index, task in enumerate(program.tasks):
+        if isinstance(task, Launch) and task.unit == Unit.HMX:
+            types = [program.formats[view.format].type for view in task.inputs[:2]]
+            # The count is for 8-bit weights: wider ones take two passes, which is no padding.
+            passes = 2 if all(kind.size == 2 and not kind.is_float for kind in types) else 1
+            work = task.work
+            yield index, work.hmx_int8_macs + work.hmx_int16_macs / passes + work.hmx_fp16_macs
 
 
 def task_name(task: Task) -> str:

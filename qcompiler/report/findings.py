@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from textwrap import fill
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from qcompiler.report.analysis import Analysis, Part, Task
 from qcompiler.report.markup import Html, card, tag
 from qcompiler.report.text import counted, duration, printable, size
@@ -238,8 +240,9 @@ class _Finder:
     def handovers(self) -> Finding:
         costs, parts = self._analysis.costs, self._analysis.parts
         saved = sum(
-            part.timeline.latency_ms - simulate(part.program, sync_cycles=0).latency_ms
+            part.timeline.latency_ms - simulate(replace(part.program, machine=prompt)).latency_ms
             for part in parts
+            for prompt in [part.program.machine._replace(sync_cycles=0)]
         )
         nodes = [node for node, cost in enumerate(costs) if cost.critical.waiting]
         nodes.sort(key=lambda node: -costs[node].critical.waiting)

@@ -28,7 +28,7 @@ class Report:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._analysis = Analysis(context._blob, context._registry, context.summary)
+        self._analysis = Analysis(context._blob, context.summary)
 
     def __repr__(self) -> str:
         return f"<Report on {self._context.summary.model} for {self._context.summary.target}>"

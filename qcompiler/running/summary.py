@@ -7,7 +7,8 @@ from typing import Any
 
 from qcompiler.running.tensors import spec_of
 from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
-from qcompiler.runtime.timing.simulation import lower_bound_cycles, simulate
+from qcompiler.runtime.timing.bound import lower_bound_cycles
+from qcompiler.runtime.timing.simulation import simulate
 from qcompiler.runtime.timing.traffic import Traffic, traffic
 from qcompiler.targets import Accuracy
 

@@ -20,6 +20,8 @@ GRADES = ("documented", "fitted", "estimated")
 
 _Text = Annotated[str, Meta(min_length=1)]
 _Share = Annotated[float, Meta(ge=0, le=100)]
+_LIKE = {"hvx_float_bytes": "hvx_arithmetic_bytes", "hvx_permute_bytes": "hvx_copy_bytes"}
+"""Figures that a file may leave out, and those whose values they then take."""
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -103,9 +105,10 @@ def _machine(file: _File) -> tuple[Machine, dict[str, str]]:
             if name in grades:
                 raise OptionError(f"{name} is in both [{grades[name]}] and [{grade}]: keep one")
             figures[name], grades[name] = _figure(name, value), grade
-    if missing := [name for name in Machine._fields if name not in figures]:
+    if missing := [name for name in Machine._fields if name not in figures | _LIKE]:
         raise OptionError(f"it lacks {', '.join(missing)}: add each under [estimated]")
-    return Machine(**figures), {name: grades[name] for name in Machine._fields}
+    figures = {name: figures[other] for name, other in _LIKE.items()} | figures
+    return Machine(**figures), {name: grades.get(name, "estimated") for name in Machine._fields}
 
 
 def _figure(name: str, value: object) -> object:

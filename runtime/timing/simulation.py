@@ -1,22 +1,18 @@
-"""The event simulation of a schedule, and a bound on what any schedule of its tasks could do."""
+"""The event simulation of a schedule."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from heapq import heappop, heappush
 from typing import NamedTuple
 
-from qcompiler.qhpi import Array, Machine, Tensor
-from qcompiler.qhpi.package import Registry
-from qcompiler.runtime import dataflow
-from qcompiler.runtime.binding import Binder, callback_error
-from qcompiler.runtime.memory import Arenas
-from qcompiler.runtime.program import Launch, Memory, Program, Purpose, Transfer, Unit, View
-from qcompiler.targets.costs import contiguous_runs, launch_cycles, transfer_cycles
+from msgspec.structs import replace
 
-_AVOIDABLE = (Purpose.SPILL, Purpose.FILL, Purpose.RELOAD)
+from qcompiler.qhpi import Machine
+from qcompiler.runtime import dataflow
+from qcompiler.runtime.program import Launch, Program, Purpose, Transfer, Unit
+from qcompiler.runtime.timing.clock import Clock
+from qcompiler.runtime.timing.costs import launch_cycles, transfer_cycles
 
 
 class Span(NamedTuple):
@@ -38,7 +34,7 @@ class NodeTime:
     dma: float = 0.0
     layout: float = 0.0
     waiting: float = 0.0
-    """For word of a task's end, or for memory that another node's task still uses.
+    """For synchronization, or for memory that another node's task still uses.
 
     Only the critical path has this.
     """
@@ -58,15 +54,15 @@ class NodeTime:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Timeline:
-    """When each task of a program runs. Per-node figures list a task under its chief node."""
+    """When each task of a program runs. Per-node figures list a task under its primary node."""
 
     program: Program
-    spans: list[Span]
     starts: list[float]
     """By task."""
     ends: list[float]
-    _causes: list[int]
-    """For each span, the span whose end let it start, or -1."""
+    _lengths: Sequence[float]
+    _slice_starts: list[float]
+    """The clock's."""
 
     @cached_property
     def cycles(self) -> float:
@@ -78,14 +74,55 @@ class Timeline:
         return self.cycles / (machine.clock_ghz * 1e6) + machine.call_us / 1e3
 
     @cached_property
+    def spans(self) -> list[Span]:
+        """In issue order. A slice takes the thread that has been idle longest."""
+        lanes, lanes_of = _lanes(self.program.machine)
+        free, starts, spans = [0.0] * len(lanes), iter(self._slice_starts), []
+        for index in self.program.issue_order:
+            task = self.program.tasks[index]
+            own = lanes_of[task.unit]
+            slices = min(task.slices, len(own)) if isinstance(task, Launch) else 1
+            if task.unit == Unit.ALL:
+                widths = [len(own)]
+            else:
+                widths = (
+                    [slices] if isinstance(task, Launch) and task.synchronized else [1] * slices
+                )
+            for width, start in zip(widths, starts, strict=False):
+                for lane in sorted(own, key=free.__getitem__)[:width]:
+                    free[lane] = start + self._lengths[index]
+                    spans.append(Span(index, *lanes[lane], start, free[lane]))
+        return spans
+
+    @cached_property
     def critical_path(self) -> list[Span]:
-        """The spans that set the end, from cycle 0. The only gaps are those of `sync_cycles`."""
-        path = []
-        at = max(range(len(self.spans)), key=lambda index: self.spans[index].end, default=-1)
-        while at >= 0:
-            path.append(self.spans[at])
-            at = self._causes[at]
+        """The spans that set the end, from cycle 0. The only gaps are those of `sync_cycles`.
+
+        One that held up the next by its use of DDR is cut off where that use ends.
+        """
+        spans = self.spans
+        if not spans:
+            return []
+        last = max(range(len(spans)), key=lambda index: spans[index].end)
+        path = [spans[last]]
+        for span in reversed(spans[:last]):
+            if path[-1].start and (end := self._release(span, path[-1])) is not None:
+                path.append(span._replace(end=end))
         return path[::-1]
+
+    def _release(self, span: Span, later: Span) -> float | None:
+        """Return when a span let go of what a later one was last to wait for, if it had that."""
+        machine = self.program.machine
+        task, waiter = self.program.tasks[span.task], self.program.tasks[later.task]
+        if span.end + machine.sync_cycles == later.start and span.task in waiter.waits:
+            return span.end
+        if span.end == later.start and (span.unit == later.unit or waiter.unit == Unit.ALL):
+            return span.end
+        if task.work.ddr_bytes and waiter.work.ddr_bytes:
+            held = min(task.work.ddr_bytes / machine.ddr_bytes, self._lengths[span.task])
+            if span.start + held == later.start:
+                return later.start
+        return None
 
     @cached_property
     def critical_cycles(self) -> dict[int | None, NodeTime]:
@@ -95,12 +132,12 @@ class Timeline:
         shares: dict[int | None, NodeTime] = defaultdict(NodeTime)
         for span, following in zip(path, [*path[1:], *path[-1:]], strict=True):
             task, successor = tasks[span.task], tasks[following.task]
-            shares[_chief(successor)].waiting += max(following.start - span.end, 0)
+            shares[_primary(successor)].waiting += max(following.start - span.end, 0)
             for_memory = span.task in successor.waits and span.task not in producers[following.task]
-            if for_memory and span.unit != following.unit and _chief(task) != _chief(successor):
-                shares[_chief(successor)].waiting += span.end - span.start
+            if for_memory and span.unit != following.unit and _primary(task) != _primary(successor):
+                shares[_primary(successor)].waiting += span.end - span.start
             else:
-                shares[_chief(task)].add(task, span.end - span.start)
+                shares[_primary(task)].add(task, span.end - span.start)
         return dict(shares)
 
     @cached_property
@@ -109,128 +146,33 @@ class Timeline:
         busy: dict[int | None, NodeTime] = defaultdict(NodeTime)
         for span in self.spans:
             task = self.program.tasks[span.task]
-            busy[_chief(task)].add(task, span.end - span.start)
+            busy[_primary(task)].add(task, span.end - span.start)
         return dict(busy)
 
 
-def simulate(
-    program: Program, cycles: Sequence[float] | None = None, sync_cycles: float | None = None
-) -> Timeline:
-    """Start each task, in issue order, once its waits have ended and its unit is free.
-
-    `cycles` replaces the tasks' own times, and `sync_cycles` the machine's.
-    """
-    sync = program.machine.sync_cycles if sync_cycles is None else sync_cycles
-    lanes, lanes_of = _lanes(program.machine)
-    # Each is a time and the span that ends then.
-    free = [(0.0, -1)] * len(lanes)
-    done = [(0.0, -1)] * len(program.tasks)
-    starts = [0.0] * len(program.tasks)
-    spans: list[Span] = []
-    causes: list[int] = []
+def simulate(program: Program, cycles: Sequence[float] | None = None) -> Timeline:
+    """Give the tasks to the clock in issue order. `cycles` replaces their own times."""
+    tasks, sync, clock = program.tasks, program.machine.sync_cycles, Clock(program.machine)
+    lengths = [task.cycles for task in tasks] if cycles is None else cycles
+    starts, ends = [0.0] * len(tasks), [0.0] * len(tasks)
     for index in program.issue_order:
-        task = program.tasks[index]
-        length = task.cycles if cycles is None else cycles[index]
-        ended, last = max([done[wait] for wait in task.waits], default=(-sync, -1))
-        ready = (ended + sync, last)
-        rounds, width = _occupancy(task, len(lanes_of[task.unit]))
-        for turn in range(rounds):
-            taken = sorted(lanes_of[task.unit], key=free.__getitem__)[:width]
-            start, cause = free[taken[-1]] if free[taken[-1]][0] > ready[0] else ready
-            if not turn:
-                starts[index] = start
-            for lane in taken:
-                free[lane] = done[index] = (start + length, len(spans))
-                spans.append(Span(index, *lanes[lane], start, start + length))
-                causes.append(cause)
-    return Timeline(program, spans, starts, [end for end, _ in done], causes)
+        task, first = tasks[index], len(clock.starts)
+        ready = max(map(ends.__getitem__, task.waits)) + sync if task.waits else 0.0
+        ends[index] = clock.run(task, ready, lengths[index])
+        starts[index] = clock.starts[first]
+    return Timeline(program, starts, ends, lengths, clock.starts)
 
 
-def lower_bound_cycles(program: Program) -> int:
-    """Return what no placement or order of these tiles can beat, however large TCM is."""
-    tasks, producers = program.tasks, dataflow.producers(program)
-    lengths = [0.0 if task.purpose in _AVOIDABLE else task.cycles for task in tasks]
-    sync = program.machine.sync_cycles
-    delays = [0.0 if task.purpose in _AVOIDABLE else sync for task in tasks]
-    heads: list[float] = []
-    for sources, delay in zip(producers, delays, strict=True):
-        heads.append(max([heads[at] + lengths[at] + delay for at in sources], default=0.0))
-    tails = [0.0] * len(tasks)
-    for index in reversed(range(len(tasks))):
-        for source in producers[index]:
-            tails[source] = max(tails[source], delays[index] + lengths[index] + tails[index])
-    bound = max(map(sum, zip(heads, lengths, strict=True)), default=0.0)
-    _, lanes_of = _lanes(program.machine)
-    for group in {tuple(lanes) for unit, lanes in lanes_of.items() if unit != Unit.ALL}:
-        units, threads = [unit for unit in Unit if group[0] in lanes_of[unit]], len(group)
-        own = [index for index, task in enumerate(tasks) if task.unit in units and lengths[index]]
-        shares = [lengths[i] * math.prod(_occupancy(tasks[i], threads)) / threads for i in own]
-        jobs = [(heads[i], share, tails[i]) for i, share in zip(own, shares, strict=True)]
-        bound = max(bound, _preemptive_end(jobs))
-    return math.floor(bound + program.machine.graph_cycles)
-
-
-def _preemptive_end(jobs: list[tuple[float, float, float]]) -> float:
-    """Return the best end for (head, length, tail) jobs on one unit that may interrupt them.
-
-    Jackson's rule, always to work on the longest tail, gives it.
-    """
-    now = end = 0.0
-    begun: list[tuple[float, float]] = []
-    for head, length, tail in [*sorted(jobs), (math.inf, 0.0, 0.0)]:
-        while begun and now < head:
-            negated_tail, left = heappop(begun)
-            if now + left > head:
-                heappush(begun, (negated_tail, now + left - head))
-                break
-            now += left
-            end = max(end, now - negated_tail)
-        now = head
-        heappush(begun, (-tail, length))
-    return end
-
-
-def retime(
-    program: Program, constants: Sequence[Array], registry: Registry, machine: Machine
-) -> list[float]:
-    """Return each task's cycles at the rates of `machine`. Its thread count is not used."""
+def retime(program: Program, machine: Machine) -> Program:
+    """Return a program with its work priced at the rates of another machine, on its own threads."""
     machine = machine._replace(hvx_threads=program.machine.hvx_threads)
-    binder = Binder(program, constants, registry)
-    known: dict[object, float] = {}
-
-    def cost(index: int, launch: Launch) -> float:
-        kernel, outputs, inputs = binder.operands(index, launch)
-        key = (
-            kernel,
-            *[(tensor.definition, tensor.layout, tensor.placement) for tensor in outputs],
-            *[_seen_by_cost(program, *pair) for pair in zip(launch.inputs, inputs, strict=True)],
-        )
-        if key not in known:
-            try:
-                known[key] = launch_cycles(kernel, outputs, inputs, machine)
-            except Exception as error:
-                raise callback_error(program, index, "cost", error) from error
-        return known[key]
-
-    return [
-        cost(index, task) if isinstance(task, Launch) else _transfer(task, binder.arenas, machine)
-        for index, task in enumerate(program.tasks)
+    tasks = [
+        replace(task, cycles=launch_cycles(task.work, task.slices, machine))
+        if isinstance(task, Launch)
+        else replace(task, cycles=transfer_cycles(task.work, machine))
+        for task in program.tasks
     ]
-
-
-def _seen_by_cost(program: Program, view: View, tensor: Tensor) -> object:
-    """Return what a cost may depend on: a constant's values, and the form of anything else."""
-    if view.pieces and program.buffers[view.pieces[0].buffer].memory == Memory.CONSTANT:
-        return view.format, program.buffers[view.pieces[0].buffer].offset, view.pieces[0].origin
-    return view.format, tensor.placement, tensor.padding
-
-
-def _transfer(transfer: Transfer, arenas: Arenas, machine: Machine) -> float:
-    source, target = arenas.geometry(transfer.source), arenas.geometry(transfer.target)
-    if not transfer.extent:
-        return transfer_cycles(source.nbytes, 1, machine)
-    rows = contiguous_runs(transfer.extent, source.shape, target.shape)
-    return transfer_cycles(math.prod(transfer.extent) * source.item_size, rows, machine)
+    return replace(program, machine=machine, tasks=tasks)
 
 
 def _lanes(machine: Machine) -> tuple[list[tuple[Unit, int]], dict[Unit, list[int]]]:
@@ -244,14 +186,5 @@ def _lanes(machine: Machine) -> tuple[list[tuple[Unit, int]], dict[Unit, list[in
     return lanes, lanes_of
 
 
-def _occupancy(task: Launch | Transfer, threads: int) -> tuple[int, int]:
-    """Return how many times a task takes threads of its unit, and how many at once."""
-    if task.unit == Unit.ALL:
-        return 1, threads
-    if isinstance(task, Transfer):
-        return 1, 1
-    return (1, task.slices) if task.synchronized else (task.slices, 1)
-
-
-def _chief(task: Launch | Transfer) -> int | None:
+def _primary(task: Launch | Transfer) -> int | None:
     return task.nodes[0] if task.nodes else None

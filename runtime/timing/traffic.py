@@ -8,6 +8,7 @@ from typing import NamedTuple
 from qcompiler.runtime import dataflow
 from qcompiler.runtime.memory import BufferGeometry, high_water_marks
 from qcompiler.runtime.program import Memory, Program, Transfer
+from qcompiler.runtime.timing.costs import CACHED_BYTES
 from qcompiler.runtime.timing.simulation import Timeline, simulate
 
 
@@ -67,7 +68,7 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
     sizes = [BufferGeometry(stored).nbytes for stored in program.formats]
     read: Counter[Memory] = Counter()
     written: Counter[Memory] = Counter()
-    constants: dict[int, int] = {}  # Those that kernels read in place count once,
+    constants: dict[int, int] = {}  # Those that stay in the cache count once,
     results: set[int] = set()  # and so does a buffer that several launches put together.
     for task in program.tasks:
         if isinstance(task, Transfer):
@@ -79,13 +80,15 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
             written[buffers[task.target].memory] += size
             continue
         results.update(task.outputs)
+        most = math.ceil(task.work.ddr_bytes)  # A kernel may read only a part of an operand.
         for view in task.inputs:
-            if view.pieces:
-                source = buffers[view.pieces[0].buffer]
-                if source.memory == Memory.CONSTANT:
-                    constants[source.offset] = sizes[source.format]
-                else:
-                    read[source.memory] += sizes[view.format]
+            if not view.pieces or (source := buffers[view.pieces[0].buffer]).memory == Memory.TCM:
+                continue
+            size = sizes[view.format]
+            if source.memory == Memory.CONSTANT and (size <= CACHED_BYTES or not most):
+                constants[source.offset] = sizes[source.format]
+            else:
+                read[source.memory] += min(size, most or size)
     read[Memory.CONSTANT] += sum(constants.values())
     for result in results:
         written[buffers[result].memory] += sizes[buffers[result].format]

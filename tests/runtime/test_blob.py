@@ -12,7 +12,8 @@ from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
 from qcompiler.runtime.executor import Executor
 from qcompiler.runtime.manifest import Entry, Graph, Manifest, NodeInfo, Partition, TensorInfo
 from qcompiler.runtime.program import Memory, Piece, Region, Unit, View
-from qcompiler.runtime.timing.simulation import lower_bound_cycles, simulate
+from qcompiler.runtime.timing.bound import lower_bound_cycles
+from qcompiler.runtime.timing.simulation import simulate
 from qcompiler.runtime.timing.traffic import traffic
 from tests.support.programs import (
     IMAGE,

@@ -35,7 +35,7 @@ def test_every_hexagon_gives_the_reference_bytes(target):
 
 def test_timing_again_at_the_same_rates_changes_nothing(compiled):
     program = compiled[0]
-    assert retime(*compiled, program.machine) == pytest.approx([t.cycles for t in program.tasks])
+    assert retime(program, program.machine) == program
 
 
 def test_the_validator_and_a_checked_run_agree_on_damaged_plans(compiled):

@@ -4,10 +4,10 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from qcompiler.errors import PackageError
-from qcompiler.qhpi import Resource
+from qcompiler.qhpi import Resource, Work
 from qcompiler.runtime.program import Memory, Purpose
-from qcompiler.runtime.timing.simulation import lower_bound_cycles, retime, simulate
+from qcompiler.runtime.timing.bound import lower_bound_cycles
+from qcompiler.runtime.timing.simulation import retime, simulate
 from qcompiler.runtime.timing.traffic import Traffic, tcm_use, traffic
 from qcompiler.targets import load_target
 from tests.support.programs import (
@@ -147,19 +147,29 @@ def test_the_bound_leaves_out_spills_fills_and_reuse():
 
 
 def test_a_program_is_timed_again_under_other_rates():
-    sliced = kernel(multithreaded=True, cost=lambda h, i: i[0].nbytes / h.machine.hvx_macs)
-    plan = single_launch(sliced)
+    program = single_launch(kernel(multithreaded=True)).program
+    works = [Work(ddr_bytes=PAGE, dma_rows=1), Work(hvx_macs=PAGE, cycles=40), Work()]
+    tasks = [replace(task, work=work) for task, work in zip(program.tasks, works, strict=True)]
     rates = {"hvx_macs": 2, "launch_cycles": 7, "ddr_bytes": 16, "dma_start_cycles": 10}
     machine = MACHINE._replace(**rates, dma_row_cycles=3, hvx_threads=1)
-    cycles = retime(plan.program, [], plan.registry, machine)
-    assert cycles == [10 + PAGE / 16 + 3, 7 + PAGE / 2 / 4, 10 + PAGE / 16 + 3]
-    assert simulate(plan.program, cycles).cycles == sum(cycles) + FIXED
+    retimed = retime(replace(program, tasks=tasks), machine)
+    cycles = [10 + PAGE / 16 + 3, 7 + (PAGE / 2 + 40) / 4, 10]
+    assert [task.cycles for task in retimed.tasks] == cycles
+    assert simulate(retimed).cycles == sum(cycles) + FIXED
 
 
-def test_a_cost_must_be_a_number():
-    plan = single_launch(kernel(cost=lambda *_: float("nan")))
-    with pytest.raises(PackageError, match=r"task 1 .* cost failed: the cost is nan"):
-        retime(plan.program, [], plan.registry, MACHINE)
+def test_a_kernel_and_a_transfer_share_ddr():
+    plan = Plan(MACHINE._replace(ddr_bytes=32.0))
+    source = plan.buffer(Memory.INPUT, 0)
+    plan.launch(plan.tcm(0), source, node=1)
+    plan.transfer(source, plan.tcm(1))
+    program = plan.program
+    assert simulate(program).starts == [0, 0]
+    tasks = [replace(task, work=Work(ddr_bytes=PAGE)) for task in program.tasks]
+    timeline = simulate(replace(program, tasks=tasks))
+    assert timeline.starts == [0, 64]
+    assert {node: t.total for node, t in timeline.critical_cycles.items()} == {1: 64, 0: 100}
+    assert lower_bound_cycles(timeline.program) == 128 + FIXED
 
 
 def test_traffic_counts_loads_stores_spills_and_fills():

@@ -135,7 +135,7 @@ class _Placer:
         if step.kernel is None:
             assert step.box
             ends = (builder.buffers[sources[0]].memory, builder.buffers[targets[0]].memory)
-            task = Transfer(_purpose(*ends), *common, sources[0], targets[0], *step.box)
+            task = Transfer(_purpose(*ends), *common, sources[0], targets[0], *step.box, step.work)
         else:
             task = Launch(
                 Purpose.LAYOUT if node.kind == COPY else Purpose.COMPUTE,
@@ -146,6 +146,7 @@ class _Placer:
                 targets,
                 tuple(map(self._view, step.inputs)),
                 step.kernel.sync_block_size > 0,
+                step.work,
             )
         builder.add_task(task, sources, targets)
 

@@ -16,7 +16,7 @@ from qcompiler.passes.htp.placement.scratch import Scratch
 from qcompiler.passes.htp.placement.tiles import Tile
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT
 from qcompiler.runtime.program import TCM_PAGE_BYTES, Memory, Note, Purpose, Transfer, Unit
-from qcompiler.targets.costs import transfer_cycles
+from qcompiler.runtime.timing.costs import transfer_cycles, transfer_work
 
 _CLEAN_BIAS = 2
 """A tile that needs no spill is as good a victim as one that is next used twice as far ahead."""
@@ -151,11 +151,9 @@ class Residence:
         self, purpose: Purpose, tile: Tile, source: int, target: int, sources: tuple[int, ...]
     ) -> None:
         builder = self._builder
-        cycles, waits = (
-            transfer_cycles(tile.nbytes, 1, builder.machine),
-            builder.waits([source], [target]),
-        )
-        task = Transfer(purpose, Unit.DMA, cycles, waits, sources, source, target)
+        work, waits = transfer_work(tile.nbytes), builder.waits([source], [target])
+        cycles = transfer_cycles(work, builder.machine)
+        task = Transfer(purpose, Unit.DMA, cycles, waits, sources, source, target, work=work)
         builder.add_task(task, [source], [target])
 
     def _note(self, sources: tuple[int, ...], text: str) -> None:

@@ -21,10 +21,17 @@ from qcompiler.qhpi import (
     Resource,
     Signature,
     Tensor,
+    Work,
 )
 from qcompiler.qhpi.layouts import is_flat
 from qcompiler.runtime.program import Unit
-from qcompiler.targets.costs import contiguous_runs, launch_cycles, transfer_cycles
+from qcompiler.runtime.timing.costs import (
+    contiguous_runs,
+    launch_cycles,
+    launch_work,
+    transfer_cycles,
+    transfer_work,
+)
 
 COPY_OP = "q::Copy"
 """The one op that the compiler knows by name: (source, the box as a parameter)."""
@@ -46,6 +53,7 @@ class Step(NamedTuple):
     """The tiles under the inputs, each once."""
     box: Box | None
     unit: Unit
+    work: Work
     cycles: float
 
 
@@ -80,7 +88,7 @@ class _StepMaker:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._machine = graph.settings.machine
-        self._cycles: dict[object, float] = {}
+        self._costs: dict[object, tuple[Work, float]] = {}
         self._parameters: dict[Box, Value] = {}
 
     def launch(self, op: Node) -> Step:
@@ -96,8 +104,9 @@ class _StepMaker:
             return self._launch(copy, kernel, [source, self._parameter(box)], box)
         size = source.definition.with_shape(box.extent).nbytes
         runs = contiguous_runs(box.extent, source.shape, target.shape)
-        cycles = transfer_cycles(size, runs, self._machine)
-        return Step(copy, None, [source], [source], box, Unit.DMA, cycles)
+        work = transfer_work(size, runs)
+        cycles = transfer_cycles(work, self._machine)
+        return Step(copy, None, [source], [source], box, Unit.DMA, work, cycles)
 
     def _launch(self, op: Node, kernel: Kernel, inputs: list[Value], box: Box | None) -> Step:
         reads = [
@@ -107,13 +116,14 @@ class _StepMaker:
             for tile in (value.op.operands if value.op.kind == VIEW else [value])
         ]
         key = (kernel, *map(_seen_by_cost, op.results), *map(_seen_by_cost, inputs))
-        if key not in self._cycles:
+        if key not in self._costs:
             outputs = _tensors(op.results, kernel.output_signatures(len(op.results)))
             tensors = _tensors(inputs, kernel.input_signatures(len(inputs)))
-            arguments = (kernel, outputs, tensors, self._machine)
-            self._cycles[key] = call(op, "cost", launch_cycles, *arguments)
+            machine = self._machine
+            work = call(op, "cost", launch_work, kernel, outputs, tensors, machine)
+            self._costs[key] = work, launch_cycles(work, kernel.slices(machine), machine)
         unit = _UNITS[kernel.resources]
-        return Step(op, kernel, inputs, [*dict.fromkeys(reads)], box, unit, self._cycles[key])
+        return Step(op, kernel, inputs, [*dict.fromkeys(reads)], box, unit, *self._costs[key])
 
     def _parameter(self, box: Box) -> Value:
         if box not in self._parameters:

@@ -6,7 +6,7 @@ from operator import sub
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, VIEW, Box, Value
 from qcompiler.qhpi import AnyLayout, Shape, Signature, chunked_layout
 from qcompiler.qhpi.layouts import is_flat
-from qcompiler.targets.costs import contiguous_runs
+from qcompiler.runtime.timing.costs import contiguous_runs
 
 
 def pieces_of(value: Value) -> Sequence[tuple[Value, Box]]:

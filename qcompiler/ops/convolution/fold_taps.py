@@ -35,6 +35,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _NAME = "q::FoldTaps"
@@ -133,8 +134,8 @@ def _bind(
     return native_call(handle, "fold_taps", "fold_taps", *fields)
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    return (inputs[0].nbytes + handle.outputs[0].nbytes) / 2 / handle.machine.hvx_copy_bytes
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    return Work(hvx_copy_bytes=(inputs[0].nbytes + handle.outputs[0].nbytes) / 2)
 
 
 def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:

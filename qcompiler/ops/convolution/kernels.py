@@ -36,6 +36,7 @@ from qcompiler.qhpi import (
     Signature,
     Storage,
     Tensor,
+    Work,
 )
 
 HMX_CONV, HVX_CONV = "q::HmxConv", "q::HvxConv"
@@ -205,24 +206,23 @@ def _products(inputs: Sequence[Tensor], unit: int) -> int:
     return count * _round_up(depth, unit)
 
 
-def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    source, result, machine = inputs[0], handle.outputs[0], handle.machine
+def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    source, result = inputs[0], handle.outputs[0]
     block = _MATRIX_TILE if source.is_flat else source.block_shape[:3]
     results = math.prod(map(_round_up, result.shape, (*block, LANES)))
+    macs, written = results * _products(inputs, LANES), results * result.type.size
     if source.type.is_float:
-        rate = machine.hmx_fp16_macs
-    elif source.type.size == 2:
-        rate = machine.hmx_int16_macs / inputs[1].type.size
-    else:
-        rate = machine.hmx_int8_macs
-    return results * (_products(inputs, LANES) / rate + result.type.size / machine.hmx_output_bytes)
+        return Work(hmx_fp16_macs=macs, hmx_output_bytes=written)
+    if source.type.size == 2:
+        return Work(hmx_int16_macs=macs * inputs[1].type.size, hmx_output_bytes=written)
+    return Work(hmx_int8_macs=macs, hmx_output_bytes=written)
 
 
-def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    source, result, machine = inputs[0], handle.outputs[0], handle.machine
+def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    source, result = inputs[0], handle.outputs[0]
     results = math.prod(result.shape[:3]) * _round_up(result.shape[3], LANES)
     products = _products(inputs, 1 if source.type.is_float else 4) * source.type.size
-    return results * (products / machine.hvx_macs + source.type.size / machine.hvx_arithmetic_bytes)
+    return results * (Work(hvx_macs=products) + Work.arithmetic(source.type, source.type.size))
 
 
 def _weights(element: ElementType) -> Signature:

@@ -27,7 +27,7 @@ from collections.abc import Sequence
 from qcompiler.ops.common import in_tcm
 from qcompiler.ops.elementwise import binding, fusion, programs
 from qcompiler.ops.elementwise.functions import FUNCTIONS, QUANTIZE, Function
-from qcompiler.ops.elementwise.kernels import Elementwise, Work
+from qcompiler.ops.elementwise.kernels import Effort, Elementwise
 from qcompiler.qhpi import ElementType, Layout, NativeCall, RuntimeHandle, Tensor
 
 _BYTES = in_tcm(ElementType.QUINT8, Layout.CROUTON_8)
@@ -49,7 +49,7 @@ def _of_function(function: Function) -> Elementwise:
             call = binding.bind_links(handle, result, inputs[:2], [link])
         return call or binding.bind_pairs(handle, function, result, inputs)
 
-    work = Work(function.arity, function.is_slow, rescales=function.clamped)
+    work = Effort(function.arity, function.is_slow, rescales=function.clamped)
     return Elementwise(
         function.op,
         function.inputs,
@@ -79,9 +79,9 @@ def _bind_formula(
     return binding.bind_unary(handle, programs.evaluate_formula, result, inputs)
 
 
-def _formula_work(inputs: Sequence[Tensor]) -> Work:
+def _formula_work(inputs: Sequence[Tensor]) -> Effort:
     terms = programs.functions_of(inputs[1].read())
-    return Work(len(terms), sum(term.is_slow for term in terms))
+    return Effort(len(terms), sum(term.is_slow for term in terms))
 
 
 def _bind_chain(
@@ -98,9 +98,9 @@ def _bind_island(
     return binding.bind_pairs(handle, programs.evaluate_island, result, inputs)
 
 
-def _island_work(inputs: Sequence[Tensor]) -> Work:
+def _island_work(inputs: Sequence[Tensor]) -> Effort:
     # Two look-ups, two operands and the quantization, each on twice the bytes.
-    return Work(10, programs.island_function(inputs[4].read()).is_slow)
+    return Effort(10, programs.island_function(inputs[4].read()).is_slow)
 
 
 _OPS = (
@@ -110,7 +110,7 @@ _OPS = (
         "x, table",
         programs.look_up,
         _bind_lookup,
-        lambda _: Work(1),
+        lambda _: Effort(1),
         1,
         1,
         fusion.rewrite_lookup,
@@ -124,7 +124,7 @@ _OPS = (
         "a, b, clamp, links, operands...",
         programs.evaluate_chain,
         _bind_chain,
-        lambda inputs: Work(2 * (len(inputs) - 3), rescales=True),
+        lambda inputs: Effort(2 * (len(inputs) - 3), rescales=True),
         arity=2,
         parameters=2,
         has_more=True,

@@ -22,12 +22,13 @@ from qcompiler.qhpi import (
     Shape,
     Signature,
     Tensor,
+    Work,
 )
 
 _FLAT, _SMALL = in_tcm(ElementType.ANY), anywhere(ElementType.ANY)
 
 
-class Work(NamedTuple):
+class Effort(NamedTuple):
     """What each element goes through."""
 
     steps: int
@@ -42,7 +43,7 @@ class Elementwise(NamedTuple):
     inputs: str
     evaluate: Evaluation
     bind: Callable[[RuntimeHandle, Tensor, Sequence[Tensor]], NativeCall | None]
-    work: Callable[[Sequence[Tensor]], Work]
+    work: Callable[[Sequence[Tensor]], Effort]
     arity: int
     parameters: int
     rewrite: RewriteOpFunc | None = None
@@ -110,8 +111,8 @@ class Elementwise(NamedTuple):
     ) -> NativeCall | None:
         return None if handle.instruction_set == "numpy" else self.bind(handle, outputs[0], inputs)
 
-    def _cost(self, handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-        result, machine, work = handle.outputs[0], handle.machine, self.work(inputs)
+    def _cost(self, handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+        result, work = handle.outputs[0], self.work(inputs)
         elements = math.prod(result.padded_shape)
         widest = max(result.type.size, inputs[0].type.size)
         if work.rescales:
@@ -123,11 +124,10 @@ class Elementwise(NamedTuple):
         by_pixel = sum(
             t.type.is_float and t.definition.size == t.shape[-1] == depth for t in operands
         )
-        return (
-            by_pixel * (elements // depth) / machine.hvx_shuffle_runs
-            + work.steps * elements * widest / machine.hvx_arithmetic_bytes
-            + work.slow_functions * elements / machine.hvx_function_elements
-            + gathered / machine.hvx_copy_bytes
+        return Work.arithmetic(inputs[0].type, work.steps * elements * widest) + Work(
+            hvx_shuffle_runs=by_pixel * (elements // depth),
+            hvx_function_elements=work.slow_functions * elements,
+            hvx_copy_bytes=gathered,
         )
 
     def _build_tile(self, op: Op, start: Shape, extent: Shape) -> Op:

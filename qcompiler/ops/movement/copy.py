@@ -10,7 +10,17 @@ from collections.abc import Sequence
 from qcompiler.ops.common import PARAMETER, require
 from qcompiler.ops.movement.index_map import IndexMap
 from qcompiler.ops.movement.moves import Move, bind_moves, touched_bytes, write_share
-from qcompiler.qhpi import Kernel, NativeCall, OpInfo, Resource, RuntimeHandle, Signature, Tensor
+from qcompiler.qhpi import (
+    Kernel,
+    MemLoc,
+    NativeCall,
+    OpInfo,
+    Resource,
+    RuntimeHandle,
+    Signature,
+    Tensor,
+    Work,
+)
 
 
 def _move(inputs: Sequence[Tensor]) -> Move:
@@ -30,10 +40,13 @@ def _bind(
     return bind_moves(handle, outputs[0], [_move(inputs)])
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     extent = inputs[1].parameter[-len(inputs[0].shape) :]
-    moved = touched_bytes(inputs[0], extent) + touched_bytes(handle.outputs[0], extent)
-    return moved / 2 / handle.machine.hvx_copy_bytes
+    touched = [(touched_bytes(t, extent), t.placement) for t in (inputs[0], handle.outputs[0])]
+    return Work(
+        hvx_copy_bytes=sum(size for size, _ in touched) / 2,
+        ddr_bytes=sum(size for size, placement in touched if placement == MemLoc.DDR_ONLY),
+    )
 
 
 _KERNEL = Kernel(

@@ -17,6 +17,7 @@ from qcompiler.qhpi import (
     MAX_RANK,
     ElementType,
     Kernel,
+    MemLoc,
     NativeCall,
     Op,
     OpInfo,
@@ -24,6 +25,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 
@@ -82,10 +84,13 @@ def _bind(
     )
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    output, machine = handle.outputs[0], handle.machine
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    output = handle.outputs[0]
     runs = output.definition.size / output.shape[3] + inputs[1].definition.size
-    return output.nbytes / machine.hvx_copy_bytes + runs / machine.hvx_shuffle_runs
+    # Of a table in DDR, only the rows that are looked up are read.
+    sizes = ((inputs[0], output.nbytes), (inputs[1], inputs[1].nbytes), (output, output.nbytes))
+    in_ddr = sum(size for tensor, size in sizes if tensor.placement == MemLoc.DDR_ONLY)
+    return Work(hvx_copy_bytes=output.nbytes, hvx_shuffle_runs=runs, ddr_bytes=in_ddr)
 
 
 _KERNEL = Kernel(

@@ -22,6 +22,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _ANY = ElementType.ANY
@@ -40,8 +41,8 @@ def _one_hot_tile(op: Op, start: Shape, extent: Shape) -> Op:
     return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
 
 
-def _one_hot_cost(handle: RuntimeHandle, _: Sequence[Tensor]) -> float:
-    return 2 * handle.outputs[0].nbytes / handle.machine.hvx_arithmetic_bytes
+def _one_hot_cost(handle: RuntimeHandle, _: Sequence[Tensor]) -> Work:
+    return Work(hvx_arithmetic_bytes=2 * handle.outputs[0].nbytes)
 
 
 def scatter(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
@@ -65,14 +66,12 @@ def _scatter_tile(op: Op, start: Shape, extent: Shape) -> Op:
     return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
 
 
-def _scatter_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _scatter_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     indices, updates, parameter = inputs
-    output, machine = handle.outputs[0], handle.machine
+    output = handle.outputs[0]
     share = output.definition.size / (math.prod(parameter.parameter[2:]) * updates.shape[3])
-    return (
-        output.nbytes / machine.hvx_copy_bytes
-        + indices.definition.size / machine.hvx_shuffle_runs
-        + share * updates.nbytes / machine.hvx_arithmetic_bytes
+    return Work.arithmetic(updates.type, share * updates.nbytes) + Work(
+        hvx_copy_bytes=output.nbytes, hvx_shuffle_runs=indices.definition.size
     )
 
 
@@ -94,11 +93,11 @@ def _top_k_tile(op: Op, start: Shape, extent: Shape) -> Op:
     return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
 
 
-def _top_k_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _top_k_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """A merging network: each element passes a comparison for each stage of a sort of k."""
     depth = math.log2(inputs[1].parameter[0] + handle.outputs[0].shape[3]) + 1
     with_indices = inputs[0].nbytes + inputs[0].definition.size * ElementType.INT32.size
-    return with_indices * depth * (depth + 1) / 2 / handle.machine.hvx_arithmetic_bytes
+    return Work(hvx_arithmetic_bytes=with_indices * depth * (depth + 1) / 2)
 
 
 _ONE_HOT = Kernel(

@@ -20,6 +20,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
     chunked_layout,
 )
 
@@ -77,8 +78,8 @@ def kernels_in_each_layout(
     ) -> NativeCall | None:
         return bind_moves(handle, outputs[0], moves(outputs[0], inputs))
 
-    def cost(handle: RuntimeHandle, _: Sequence[Tensor]) -> float:
-        return handle.outputs[0].nbytes / handle.machine.hvx_copy_bytes
+    def cost(handle: RuntimeHandle, _: Sequence[Tensor]) -> Work:
+        return Work(hvx_copy_bytes=handle.outputs[0].nbytes)
 
     blocked = [(element, layout) for element, some in BLOCKED_LAYOUTS.items() for layout in some]
     return [

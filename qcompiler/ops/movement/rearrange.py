@@ -34,6 +34,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _NAME = "q::Rearrange"
@@ -219,20 +220,20 @@ def _bind(
     return bind_moves(handle, outputs[0], [_move(outputs[0], inputs)])
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    source, output, machine = inputs[0], handle.outputs[0], handle.machine
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    source, output = inputs[0], handle.outputs[0]
     axes = _move(output, inputs).index_map.axes
     digits = [digit for axis in axes for digit in axis.digits]
     run = 1
     while digits and digits[-1].stride * math.prod(source.shape[digits[-1].dim + 1 :]) == run:
         run *= digits.pop().radix
-    short_runs = output.definition.nbytes / run if run * output.type.size < _VECTOR_BYTES else 0
+    # Each stage of a network of vector shuffles doubles the runs, until they fill a vector.
+    stages = max(math.ceil(math.log2(_VECTOR_BYTES / (run * output.type.size))), 0)
     moved = (source.nbytes + output.nbytes) / 2
     last = len(source.shape) - 1
     if all((d.dim == last) == (axis is axes[-1]) for axis in axes for d in axis.digits):
-        # Channels that stay in their pixel are permuted inside vectors, with no gather.
-        moved, short_runs = moved * (2 if short_runs else 1), 0
-    return moved / machine.hvx_copy_bytes + short_runs / machine.hvx_shuffle_runs
+        stages = min(stages, 1)  # Channels that stay in their pixel are permuted in one step.
+    return Work(hvx_copy_bytes=moved, hvx_permute_bytes=stages * moved)
 
 
 def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:

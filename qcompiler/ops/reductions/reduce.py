@@ -44,6 +44,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
     chunked_layout,
 )
 
@@ -229,12 +230,12 @@ def _bind(
     )
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    source, result, machine = inputs[0], handle.outputs[0], handle.machine
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    source, result = inputs[0], handle.outputs[0]
     # Channels that are reduced lie side by side in a vector, and are folded in halves.
     folds = math.log2(min(source.shape[-1], LANES)) if result.shape[-1] < source.shape[-1] else 0
     totals = 4 * result.definition.size
-    return (source.nbytes + totals * (1 + folds) + result.nbytes) / machine.hvx_arithmetic_bytes
+    return Work.arithmetic(source.type, source.nbytes + totals * (1 + folds) + result.nbytes)
 
 
 def _fits_in_blocks(layout: Layout, result_layout: AnyLayout) -> Predicate:

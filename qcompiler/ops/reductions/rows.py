@@ -32,6 +32,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 LONGEST_NATIVE_ROW = 1 << 16
@@ -115,16 +116,16 @@ def _rewrite(function: RowFunction, op: Op) -> Op:
     return op.create(f"{name}Finish", [source, table, peak, total], [result])
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """Two passes of arithmetic and one of a function, and a division for each row."""
-    source, machine = inputs[0], handle.machine
+    source = inputs[0]
     functions = padded_size(source) + math.prod(source.shape[:-1])
     passes = 2 * source.nbytes + handle.outputs[0].nbytes
-    return functions / machine.hvx_function_elements + passes / machine.hvx_arithmetic_bytes
+    return Work(hvx_function_elements=functions) + Work.arithmetic(source.type, passes)
 
 
-def _piece_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    return padded_size(inputs[0]) / handle.machine.hvx_function_elements
+def _piece_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    return Work(hvx_function_elements=padded_size(inputs[0]))
 
 
 def row_ops(function: RowFunction) -> list[OpInfo]:

@@ -40,6 +40,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _FLAT = in_tcm(ElementType.ANY)
@@ -99,9 +100,9 @@ def _bind_search(
     return native_call(handle, "rows", f"search_{source.type.name.lower()}", *fields)
 
 
-def _search_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _search_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """A comparison, and a choice of the value and of its index."""
-    return 3 * inputs[0].nbytes / handle.machine.hvx_arithmetic_bytes
+    return Work.arithmetic(inputs[0].type, 3 * inputs[0].nbytes)
 
 
 def _search(name: str, definition: Definition, is_min: bool) -> list[OpInfo]:
@@ -132,8 +133,8 @@ def cumulative_sum(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     return np.moveaxis(sums[order], 0, axis)
 
 
-def _sum_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    return 2 * inputs[0].nbytes / handle.machine.hvx_arithmetic_bytes
+def _sum_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    return Work.arithmetic(inputs[0].type, 2 * inputs[0].nbytes)
 
 
 def local_response(result: Tensor, inputs: Sequence[Tensor]) -> Array:
@@ -147,12 +148,11 @@ def local_response(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     return np.asarray(values * (bias + alpha * sums) ** -beta)
 
 
-def _response_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    source, machine = inputs[0], handle.machine
+def _response_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    source = inputs[0]
     neighbours = 2 * min(inputs[1].get(0, 0, 0, 0), source.shape[-1]) + 1
-    return (
-        neighbours * source.nbytes / machine.hvx_arithmetic_bytes
-        + 2 * padded_size(source) / machine.hvx_function_elements
+    return Work(
+        hvx_float_bytes=neighbours * source.nbytes, hvx_function_elements=2 * padded_size(source)
     )
 
 

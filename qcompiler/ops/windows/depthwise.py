@@ -37,6 +37,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _NAME = "q::Depthwise"
@@ -117,13 +118,11 @@ def _bind(
     )
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    machine, result = handle.machine, handle.outputs[0]
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    result = handle.outputs[0]
     products = padded_size(result) * math.prod(inputs[1].shape[:3]) * result.type.size
-    return (
-        inputs[0].nbytes / machine.hvx_copy_bytes
-        + products / machine.hvx_macs
-        + result.nbytes / machine.hvx_arithmetic_bytes
+    return Work.arithmetic(result.type, result.nbytes) + Work(
+        hvx_copy_bytes=inputs[0].nbytes, hvx_macs=products
     )
 
 

@@ -35,6 +35,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _MAX, _AVERAGE = "q::QNN_PoolMax2d", "q::QNN_PoolAvg2d"
@@ -134,16 +135,14 @@ def _bind(
     return native_call(handle, "pool", function, *geometry, len(inputs) > 4, *bounds(clamp))
 
 
-def _cost(sums: bool, handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(sums: bool, handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """Vector code pools down the rows first, and then across."""
     down, across = read_window(inputs[2].parameter)
     steps = down.kernel * min(across.stride, across.kernel) + across.kernel
     result = handle.outputs[0]
     lane = lane_bytes(result.type) if sums else result.type.size
-    return (
-        inputs[0].nbytes / handle.machine.hvx_copy_bytes
-        + result.nbytes // result.type.size * lane * steps / handle.machine.hvx_arithmetic_bytes
-    )
+    passes = result.nbytes // result.type.size * lane * steps
+    return Work(hvx_copy_bytes=inputs[0].nbytes) + Work.arithmetic(result.type, passes)
 
 
 def _pool(name: str, definition: Definition, bind: PrecomputeFunction | None) -> list[OpInfo]:

@@ -27,6 +27,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _NAME = "q::Resample"
@@ -127,12 +128,12 @@ def _bind(
     return native_call(handle, "resize", f"resample_{source.type.name.lower()}", *fields)
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
-    machine, written = handle.machine, handle.outputs[0].nbytes
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    written = handle.outputs[0].nbytes
     # A blend takes a multiplication and an addition, and a result takes three.
     steps = 0 if inputs[3].parameter[0] == _Method.NEAREST else 6
     moved = inputs[0].nbytes + written
-    return moved / machine.hvx_copy_bytes + steps * written / machine.hvx_arithmetic_bytes
+    return Work(hvx_copy_bytes=moved) + Work.arithmetic(inputs[0].type, steps * written)
 
 
 def _least_bytes(op: Op) -> int:

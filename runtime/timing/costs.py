@@ -1,0 +1,62 @@
+"""The work of one task, and its price in cycles on a machine."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from qcompiler.errors import PackageError
+from qcompiler.qhpi import Kernel, Machine, MemLoc, RuntimeHandle, Shape, Tensor, Work
+
+RATES = tuple(name for name in Work.__struct_fields__ if name.startswith(("hvx", "hmx", "scalar")))
+"""The kinds of work that a thread does one after another, each at the machine's rate for it."""
+
+CACHED_BYTES = 2048
+"""An operand this small, such as a parameter or a look-up table, stays in the core's cache."""
+_MOST_WORK = 1e18
+
+
+def launch_work(
+    kernel: Kernel, outputs: Sequence[Tensor], inputs: Sequence[Tensor], machine: Machine
+) -> Work:
+    """Ask a kernel's cost function, and add the kernel's operands in DDR unless that has."""
+    tensors = (*outputs, *inputs)
+    if kernel.cost:
+        cost = kernel.cost(RuntimeHandle(machine, outputs, kernel.slices(machine)), inputs)
+    else:
+        cost = Work(hvx_arithmetic_bytes=sum(tensor.nbytes for tensor in tensors))
+    counts = cost.counts() if isinstance(cost, Work) else {"cycles": cost}
+    if not all(0 <= count <= _MOST_WORK for count in counts.values()):
+        raise PackageError(f"the cost is {cost}: it must be a finite number, 0 or more")
+    if lacking := [name for name in RATES if name in counts and not getattr(machine, name)]:
+        raise PackageError(f"the cost counts {lacking[0]}, which this machine cannot do")
+    work = Work(**{name: float(count) for name, count in counts.items()})
+    if work.ddr_bytes:
+        return work
+    sizes = [tensor.nbytes for tensor in tensors if tensor.placement == MemLoc.DDR_ONLY]
+    return replace(work, ddr_bytes=float(sum(size for size in sizes if size > CACHED_BYTES)))
+
+
+def launch_cycles(work: Work, slices: int, machine: Machine) -> float:
+    """Return the time of each slice of a launch. It streams operands from DDR while it computes."""
+    counts = work.counts()
+    busy = work.cycles + sum(counts[n] / getattr(machine, n) for n in RATES if n in counts)
+    return machine.launch_cycles + max(busy / slices, work.ddr_bytes / machine.ddr_bytes)
+
+
+def transfer_work(size: int, rows: int = 1) -> Work:
+    """Return the work of a DMA copy of `size` bytes in `rows` contiguous runs."""
+    return Work(ddr_bytes=float(size), dma_rows=float(rows))
+
+
+def transfer_cycles(work: Work, machine: Machine) -> float:
+    moving = work.ddr_bytes / machine.ddr_bytes + work.dma_rows * machine.dma_row_cycles
+    return machine.dma_start_cycles + moving + work.cycles
+
+
+def contiguous_runs(extent: Shape, source: Shape, target: Shape) -> int:
+    """Return how many runs a box makes when it is copied between flat tensors of two shapes."""
+    for dim in reversed(range(len(extent))):
+        if not extent[dim] == source[dim] == target[dim]:
+            return math.prod(extent[:dim])
+    return 1
