@@ -12,7 +12,7 @@ from qcompiler.passes.htp.placement.builder import Placed
 from qcompiler.passes.qhpi.graph.ir import EDGES, note_ops, read_note, tensor_type
 from qcompiler.passes.qhpi.tiling.footprint import in_pages
 from qcompiler.passes.settings import configuration
-from qcompiler.qhpi import Array, Machine, MemLoc, Work
+from qcompiler.qhpi import Array, Machine, MemLoc, Shape, Work
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.runtime.program import (
     Buffer,
@@ -148,7 +148,8 @@ class _Reader:
         work = Work(**op.field("work", {}))
         if isinstance(op, htp.TransferOp):
             ends = (indices[op.source], indices[op.target])
-            return Transfer(purpose, Unit.DMA, *common, *ends, *op.field("box", ()), work=work)
+            box: tuple[Shape, Shape, Shape] = op.field("box", ((), (), ()))
+            return Transfer(purpose, Unit.DMA, *common, *ends, *box, work)
         writes, data = op.field("writes"), op.operands[: len(op.operands) - len(op.waits)]
         return Launch(
             purpose,

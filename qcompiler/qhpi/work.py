@@ -8,7 +8,8 @@ from msgspec.structs import astuple
 
 from qcompiler.qhpi.types import ElementType
 
-_Amount = Annotated[float, Meta(ge=0, le=1e18)]
+_Amount = Annotated[int, Meta(ge=0, le=10**18)] | Annotated[float, Meta(ge=0, le=1e18)]
+"""Most counts are the integer 0, which takes one byte of a blob."""
 
 
 class Work(Struct, frozen=True, kw_only=True, array_like=True, omit_defaults=True, gc=False):

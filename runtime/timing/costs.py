@@ -34,7 +34,7 @@ def launch_work(
     if work.ddr_bytes:
         return work
     sizes = [tensor.nbytes for tensor in tensors if tensor.placement == MemLoc.DDR_ONLY]
-    return replace(work, ddr_bytes=float(sum(size for size in sizes if size > CACHED_BYTES)))
+    return replace(work, ddr_bytes=sum(size for size in sizes if size > CACHED_BYTES))
 
 
 def launch_cycles(work: Work, slices: int, machine: Machine) -> float:
@@ -46,7 +46,7 @@ def launch_cycles(work: Work, slices: int, machine: Machine) -> float:
 
 def transfer_work(size: int, rows: int = 1) -> Work:
     """Return the work of a DMA copy of `size` bytes in `rows` contiguous runs."""
-    return Work(ddr_bytes=float(size), dma_rows=float(rows))
+    return Work(ddr_bytes=size, dma_rows=rows)
 
 
 def transfer_cycles(work: Work, machine: Machine) -> float:

@@ -92,7 +92,7 @@ DAMAGED_FILES = {
     "cut short, at 5 bytes": GOOD[:5],
     f"cut short, at 100 of {len(GOOD)} bytes": GOOD[:100],
     "its checksum is wrong": GOOD[:200] + b"?" + GOOD[201:],
-    "format version 2, which is newer": with_field(8, 2),
+    "format version 3, which is newer": with_field(8, 3),
     "its header is inconsistent": with_field(24, len(GOOD)),
     "is damaged: Expected `object`": with_field(24, 32),
 }
