@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,11 +49,13 @@ class BoundLaunch:
         """Call every slice, from Python."""
         if self._sync_block is not None:
             self._sync_block.fill(0)
-        if self._sync_block is not None and self.slices > 1:
-            self._run_together(lambda number: self._run_slice(number, srm_context))
-        else:
-            for number in range(self.slices):
-                self._run_slice(number, srm_context)
+        for call in self.call.sequence() if self.call else [None]:
+            run_slice = partial(self._run_slice, call, srm_context)
+            if self._sync_block is not None and self.slices > 1:
+                self._run_together(run_slice)
+            else:
+                for number in range(self.slices):
+                    run_slice(number)
 
     def failure(self, status: object) -> ExecutionError:
         """Word a failed call. A native one has only a number to give, so its twin is asked why."""
@@ -87,7 +90,7 @@ class BoundLaunch:
             if isinstance(data, Status) and data != Status.SUCCESS:
                 raise PackageError(f"it returned the status {data.name}")
             if isinstance(data, NativeCall):
-                if not data.function:
+                if not all(call.function for call in data.sequence()):
                     raise PackageError("its NativeCall has no function")
             elif not (kernel.function or kernel.function_with_precomputed_data):
                 raise PackageError("it returned no NativeCall, and the kernel has no function")
@@ -95,13 +98,12 @@ class BoundLaunch:
             raise callback_error(self._program, self._index, "precompute", error) from error
         return self._precomputed if data is None or data is Status.SUCCESS else data
 
-    def _run_slice(self, number: int, srm_context: int) -> None:
+    def _run_slice(self, call: NativeCall | None, srm_context: int, number: int) -> None:
         kernel = self.kernel
         handle = self._handle(number, _thread_resources(kernel.resources, number), srm_context)
         try:
-            if self.call:
-                function = _NativeFunction(self.call.function)
-                status = function(self.call.arguments, number, self.slices)
+            if call:
+                status = _NativeFunction(call.function)(call.arguments, number, self.slices)
             elif kernel.function_with_precomputed_data:
                 status = kernel.function_with_precomputed_data(handle, self._data)
             else:

@@ -98,6 +98,12 @@ class NativeCall:
 
     If not, the parts are the kernel's slices.
     """
+    then: "NativeCall | None" = None
+    """A call to make once every part of this one has returned."""
+
+    def sequence(self) -> list["NativeCall"]:
+        """Return this call and those that follow it."""
+        return [self, *self.then.sequence()] if self.then else [self]
 
 
 @dataclass(slots=True)

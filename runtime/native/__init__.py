@@ -1,9 +1,11 @@
 """The C loop that runs native calls and transfers."""
 
 import ctypes
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from qcompiler.qhpi import NativeCall
 
 _WORST_FIRST = ("numpy", "portable", "avx2", "avx512", "avx512vnni")
+_NO_CALL = NativeCall(0, b"")
 
 
 class LoopEntry(NamedTuple):
@@ -43,14 +46,16 @@ class Loop:
         assert library
         self._library = library
         self._steps = steps  # They keep alive what their arguments point at.
-        blocks = [step.call.arguments if step else b"" for step in steps]
-        blocks = [block + bytes(-len(block) % 8) for block in blocks]
+        calls = [step.call.sequence() if step else [_NO_CALL] for step in steps]
+        self._first_rows = [0, *accumulate(map(len, calls))]
+        flat = [(step, call) for step, own in zip(steps, calls, strict=True) for call in own]
+        blocks = [call.arguments + bytes(-len(call.arguments) % 8) for _, call in flat]
         self._arguments = np.frombuffer(b"".join(blocks), np.int64).copy()
         rows, address = [], self._arguments.ctypes.data
-        for step, block in zip(steps, blocks, strict=True):
+        for (step, call), block in zip(flat, blocks, strict=True):
             if step:
-                parts = 0 if step.call.divisible else step.slices
-                rows.append((step.call.function, address, parts, step.shared))
+                parts = 0 if call.divisible else step.slices
+                rows.append((call.function, address, parts, step.shared))
             else:
                 rows.append((0, 0, 0, False))
             address += len(block)
@@ -61,10 +66,14 @@ class Loop:
 
     def run(self, start: int, stop: int, threads: int) -> tuple[int, int]:
         """Run steps for a while. Return the next one and 0, or the failed one and its status."""
-        reached = self._library.qc_run(
-            self._table_address, start, stop, threads, self._pool, self._status
-        )
-        return reached, self._status.value
+        row, end = self._first_rows[start], self._first_rows[stop]
+        while True:
+            row = self._library.qc_run(
+                self._table_address, row, end, threads, self._pool, self._status
+            )
+            reached = bisect_right(self._first_rows, row) - 1
+            if self._status.value or row == self._first_rows[reached]:
+                return reached, self._status.value
 
     def end_threads(self) -> None:
         """End the threads that `run` started."""

@@ -59,19 +59,40 @@ def _map_of(op: Op) -> IndexMap:
     return _decode(op.inputs[1].parameter, op.inputs[0].shape, op.outputs[0].shape)
 
 
-def _simplest(op: Op, source: OpRef, index_map: IndexMap) -> OpRef:
+def move_of(value: OpRef) -> tuple[OpRef, IndexMap] | None:
+    """Return the source and the map of a value that is a rearrangement."""
+    return (value.op.inputs[0], _map_of(value.op)) if value.op.name == _NAME else None
+
+
+def repeats(value: OpRef, dim: int) -> list[tuple[int, bool]]:
+    """Return the radices of a rearranged dimension, each with whether it only repeats values."""
+    if value.op.name != _NAME or (axis := _map_of(value.op).axes[dim]).size != axis.span:
+        return []
+    return [(digit.radix, not digit.stride) for digit in axis.digits]
+
+
+def mapped(op: Op, source: OpRef, index_map: IndexMap, like: OutputDef | None = None) -> OpRef:
     """Apply a map with as little work as will do: at compile time, as a view, or in one pass."""
-    result = op.outputs[0].with_shape(index_map.shape)
-    while source.op.name == _NAME and (merged := _map_of(source.op).then(index_map)):
-        source, index_map = source.op.inputs[0], merged
-        op.note("merged with the rearrangement before it")
+    result = (like or source.definition).with_shape(index_map.shape)
+    while (move := move_of(source)) and (merged := move[1].then(index_map)):
+        if index_map.is_box and source.definition == result:
+            break
+        source, index_map = move[0], merged
     if index_map.is_box and source.quant == result.quant:
-        op.note("moves no data: its result is a view of an earlier tensor")
         whole = source.shape == result.shape
         return source if whole else source.slice(index_map.origin, result.shape)
     if source.is_constant and result.size <= source.definition.size:
         return op.create_constant(index_map.apply(source.data), result)
     return rearranged(op, source, index_map, result)
+
+
+def _simplest(op: Op, source: OpRef, index_map: IndexMap) -> OpRef:
+    value = mapped(op, source, index_map, op.outputs[0])
+    if value is source or not (move_of(value) or value.is_constant):
+        op.note("moves no data: its result is a view of an earlier tensor")
+    elif (move := move_of(value)) and move[0] is not source:
+        op.note("merged with the rearrangement before it")
+    return value
 
 
 def _check_result(op: Op, shape: Shape) -> None:
