@@ -23,11 +23,12 @@ FAMILIES: tuple[str, ...] = (
     "windows.pool",
     "reductions.reduce",
     "reductions.normalize",
+    "reductions.norms",
     "reductions.scan",
     "windows.resize",
 )
 
-VERSION = "1"
+VERSION = "2"
 """Blobs name these ops and kernels and hold their parameters, so each keeps its meaning.
 
 Raise this when one is added. Blobs of every earlier version still load.

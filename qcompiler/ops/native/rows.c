@@ -1,4 +1,4 @@
-// Softmax and arg max along the channels. `normalize.py` and `scan.py` have the twins.
+// Softmax, norms and arg max along the channels. `reductions/` has the twins.
 // Each row is widened into a buffer, so that the arithmetic knows no layout.
 #include "pixels.h"
 #include "requantize.h"
@@ -14,6 +14,13 @@ struct softmax {
     struct image input, output;
     const void *table;
     int64_t is_log;
+};
+
+struct norm {
+    struct image input, output;
+    const float *affine; // Gamma for each channel, then beta.
+    double epsilon;
+    double setting; // Whether rows are centred, or the channels of a group.
 };
 
 struct search {
@@ -179,6 +186,97 @@ INLINE void softmax(const void *arguments, union buffer *row, int64_t depth, str
     }
 }
 
+// Takes `mean` off a row whose last lanes hold zeros, and returns the sum of it or of its squares.
+INLINE float centred_sum(float *values, int64_t depth, float mean, int of_squares) {
+    float sums[LANES] = {0}, total = 0;
+    if (mean != 0)
+        for (int64_t c = 0; c < depth; c++) values[c] -= mean;
+    for (int64_t c = 0; c < depth; c += LANES) {
+        ONE_STEP_AT_A_TIME;
+        EACH_LANE sums[lane] += values[c + lane] * (of_squares ? values[c + lane] : 1);
+    }
+    for (int half = LANES / 2; half >= 8; half /= 2)
+        for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
+    for (int lane = 0; lane < 8; lane++) total += sums[lane];
+    return total;
+}
+
+INLINE void row_norm(const void *arguments, union buffer *row, int64_t depth, struct row results,
+                     int64_t x, int type, enum set set) {
+    const struct norm *a = arguments;
+    const float *restrict gamma = a->affine, *restrict beta = gamma + depth;
+    float *restrict values = row->floats;
+    fill_lanes(row->ints, depth, 0);
+    float mean = a->setting ? centred_sum(values, depth, 0, 0) / depth : 0;
+    float scale = 1 / sqrtf(centred_sum(values, depth, mean, 1) / depth + (float)a->epsilon);
+    for (int64_t c = 0; c < depth; c++) values[c] = values[c] * scale * gamma[c] + beta[c];
+    for (int64_t c = 0; c < depth; c += LANES, next_group(&results, depth - c))
+        store_floats(&results, x, values + c, type, set);
+}
+
+// Gives each channel from `first` to `end` the mean, over its group in one image, of the values
+// or, given their `means`, of their squared deviations.
+INLINE void group_moments(const struct norm *a, int64_t batch, int64_t first, int64_t end,
+                          const float *means, float *moments, int type, enum set set) {
+    const struct image *in = &a->input;
+    int64_t depth = a->setting;
+    for (int64_t c = first; c < end; c += LANES) {
+        float totals[LANES] = {0};
+        for (int64_t y = 0; y < in->height; y++) {
+            struct row row = row_of(in, batch, y, c / LANES);
+            float sums[LANES] = {0}, values[LANES];
+            for (int64_t x = 0; x < in->width; x++) {
+                load_floats(&row, x, values, type, set);
+                EACH_LANE {
+                    float value = values[lane] - (means ? means[c + lane] : 0);
+                    sums[lane] += means ? value * value : value;
+                }
+            }
+            EACH_LANE totals[lane] += sums[lane];
+        }
+        EACH_LANE moments[c + lane] = totals[lane];
+    }
+    for (int64_t group = first; group < end; group += depth) {
+        float total = 0;
+        for (int64_t c = group; c < group + depth; c++) total += moments[c];
+        total /= in->height * in->width * depth;
+        for (int64_t c = group; c < group + depth; c++) moments[c] = total;
+    }
+}
+
+// Threads share out bundles: the fewest channels that are whole groups and whole sets of lanes.
+INLINE void group_norm(const struct norm *a, uint32_t part, uint32_t parts, int type,
+                       enum set set) {
+    const struct image *in = &a->input;
+    float means[LONGEST_ROW] ALIGNED, variances[LONGEST_ROW] ALIGNED;
+    int64_t bundle = a->setting;
+    while (bundle % LANES) bundle *= 2;
+    int64_t bundles = (in->channels + bundle - 1) / bundle;
+    EACH_OF_SHARE(at, in->batches * bundles) {
+        int64_t batch = at / bundles, first = at % bundles * bundle;
+        int64_t end = MIN(first + bundle, in->channels);
+        group_moments(a, batch, first, end, NULL, means, type, set);
+        group_moments(a, batch, first, end, means, variances, type, set);
+        for (int64_t c = first; c < end; c += LANES) {
+            float scales[LANES] = {0}, offsets[LANES] = {0}, values[LANES];
+            for (int64_t own = c; own < MIN(c + LANES, end); own++) {
+                scales[own - c] = a->affine[own] / sqrtf(variances[own] + (float)a->epsilon);
+                offsets[own - c] = a->affine[in->channels + own];
+            }
+            for (int64_t y = 0; y < in->height; y++) {
+                struct row row = row_of(in, batch, y, c / LANES);
+                struct row results = row_of(&a->output, batch, y, c / LANES);
+                for (int64_t x = 0; x < in->width; x++) {
+                    load_floats(&row, x, values, type, set);
+                    EACH_LANE values[lane] =
+                        (values[lane] - means[c + lane]) * scales[lane] + offsets[lane];
+                    store_floats(&results, x, values, type, set);
+                }
+            }
+        }
+    }
+}
+
 // A byte and its place make one key, so one pass finds both.
 INLINE int32_t first_highest_byte(const int32_t *values, int32_t depth, int32_t flip) {
     int32_t peak = 0, padded = (depth + LANES - 1) / LANES * LANES;
@@ -229,7 +327,18 @@ ROWS(softmax, quint8, UINT8)
 ROWS(softmax, qint16, INT16)
 ROWS(softmax, float16, FLOAT16)
 ROWS(softmax, float32, FLOAT32)
+ROWS(row_norm, float16, FLOAT16)
+ROWS(row_norm, float32, FLOAT32)
 ROWS(search, quint8, UINT8)
 ROWS(search, int32, INT32)
 ROWS(search, float16, FLOAT16)
 ROWS(search, float32, FLOAT32)
+
+#define GROUP_NORM(suffix, type)                                                            \
+    INLINE void group_norm_##suffix(const void *a, uint32_t part, uint32_t parts, enum set set) { \
+        group_norm(a, part, parts, type, set);                                              \
+    }                                                                                       \
+    PIXEL_KERNEL(group_norm_##suffix)
+
+GROUP_NORM(float16, FLOAT16)
+GROUP_NORM(float32, FLOAT32)
