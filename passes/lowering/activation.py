@@ -13,6 +13,7 @@ BOUNDS = {
     "RELU6": (0.0, 6.0),
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU_0_TO_1": (0.0, 1.0),
+    "TANH": (-np.inf, np.inf),  # LiteRT's kernels take only a range from a fused activation.
 }
 
 
@@ -34,6 +35,8 @@ def clamp(builder: Builder, node: Node, foldable: bool = False) -> OpRef:
     """
     result = builder.definition(node.output)
     bounds = stored_bounds(_activation(node), result)
+    if _activation(node) == "TANH":
+        builder.root.note("its fused TANH is ignored, as in LiteRT; Qualcomm's plugin applies it")
     if foldable and result.type.is_quantized and builder.root.option_int("fold_relu"):
         whole_range = stored_bounds("NONE", result)
         if not np.array_equal(bounds, whole_range):
@@ -52,7 +55,7 @@ def _offense(node: Node, _: Support) -> str | None:
 
 FUSED_ACTIVATION = Rule(
     "fused-activation",
-    "A fused activation must be of the RELU family.",
+    "A fused activation must be TANH or of the RELU family.",
     "Make the activation a node of its own.",
     _offense,
 )

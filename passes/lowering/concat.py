@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qcompiler.passes.lowering.activation import FUSED_ACTIVATION, clamp
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import axis_in, check, same_type
@@ -65,15 +66,14 @@ def _lower(builder: Builder, node: Node) -> OpRef:
         elif value.definition != definition:
             value = builder.op("q::QNN_Reshape", [value], definition)
         values.append(value)
-    return builder.root.concat(axis + len(result.shape) - len(parts[0]), values)
+    joined = builder.root.concat(axis + len(result.shape) - len(parts[0]), values)
+    if _activation(node) == "NONE":
+        return joined
+    return builder.op("q::QNN_Maximum", [joined, joined, clamp(builder, node)], result)
 
 
 def _activation(node: Node) -> str:
     return str(node.options.get("fused_activation_function", "NONE"))
-
-
-def _activation_offense(node: Node, _: Support) -> str | None:
-    return None if _activation(node) == "NONE" else f"it has {_activation(node)}"
 
 
 def _scale_offense(node: Node, _: Support) -> str | None:
@@ -85,12 +85,6 @@ def _scale_offense(node: Node, _: Support) -> str | None:
 
 
 _SAME_TYPE = same_type(lambda node: node.present_inputs)
-_NO_ACTIVATION = Rule(
-    "fused-activation",
-    "A concatenation must have no fused activation.",
-    "Make the activation a node of its own.",
-    _activation_offense,
-)
 
 
 def _same_quantization(subject: str) -> Rule:
@@ -107,7 +101,7 @@ LOWERINGS = [
         "CONCATENATION",
         _lower,
         _shapes,
-        [_SAME_TYPE, _NO_ACTIVATION, _same_quantization("Inputs of int8")],
+        [_SAME_TYPE, FUSED_ACTIVATION, _same_quantization("Inputs of int8")],
         fold=_fold,
     ),
     Lowering("PACK", _lower, _shapes, [_SAME_TYPE, _same_quantization("Inputs")], fold=_fold),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompiler.passes.lowering.builder import Builder
-from qcompiler.passes.lowering.framework import Lowering, Rule
+from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import (
     FILLED_INPUTS,
     axis_in,
@@ -14,8 +14,8 @@ from qcompiler.passes.lowering.operands import (
     same_type,
 )
 from qcompiler.passes.lowering.route import Route, reshaped
-from qcompiler.passes.lowering.rules import at, types
-from qcompiler.qhpi import Array, OpRef, Shape
+from qcompiler.passes.lowering.rules import FLOATS, at, types
+from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape, fill_rank
 from qcompiler.tflite.records import Node, Tensor
 
 _INDEX_TYPES = ("INT32", "INT64", "INT16")
@@ -41,14 +41,15 @@ class Lookup(NamedTuple):
     def strides(self) -> list[int]:
         return [math.prod(self.indexed[dim + 1 :]) for dim in range(len(self.indexed))]
 
-    def lower(self, builder: Builder, table: OpRef, indices: OpRef, result: Tensor) -> OpRef:
+    def lower(self, builder: Builder, table: OpRef, indices: OpRef, like: OutputDef) -> OpRef:
+        """The result has the table's type, and is quantized `like` a definition."""
         batch, outer, rows, count, inner = map(math.prod, self)
         inputs = [
             reshaped(builder, table, (batch, outer, rows, inner)),
             reshaped(builder, indices, (batch, count, len(self.indexed))),
             builder.parameter(0, *self.strides),
         ]
-        definition = builder.definition(result).with_shape((batch, outer, count, inner))
+        definition = OutputDef(table.type, (batch, outer, count, inner), like.quant)
         return reshaped(builder, builder.op("q::Gather", inputs, definition), self.result)
 
 
@@ -111,7 +112,51 @@ def _lower(builder: Builder, node: Node) -> OpRef:
     if len(lookup.indexed) == 1 and (rows := _evenly_spaced(_constant_rows(node))):
         route = Route(table.shape).take_along(len(lookup.batch + lookup.outer), rows)
         return route.reshape(lookup.result).lower(builder, table, node.output)
-    return lookup.lower(builder, builder.value(table), builder.value(indices), node.output)
+    values, like = builder.value(table), builder.definition(node.output)
+    return lookup.lower(builder, values, builder.value(indices), like)
+
+
+def _is_hybrid(node: Node) -> bool:
+    return node.output.type in FLOATS and node.input(1).type in ("INT8", "INT4")
+
+
+def _lower_embedding(builder: Builder, node: Node) -> OpRef:
+    """Only the rows that are looked up are rounded or dequantized, not the table."""
+    lookup, (table, indices), result = _lookup(node), _operands(node), node.output
+    positions, like = builder.value(indices), builder.definition(result)
+    if not _is_hybrid(node):
+        return lookup.lower(builder, builder.unrounded(table), positions, like)
+    plain = OutputDef(ElementType.QINT8, fill_rank(table.shape))
+    rows = lookup.lower(builder, builder.constant(table.values, plain), positions, plain)
+    wide = OutputDef(ElementType.FLOAT32, like.shape)
+    scales = np.array(table.quantization.scales if table.quantization else 0, np.float32)
+    factors = builder.constant(scales.reshape((1,) * (len(like.shape) - 1) + (-1,)))
+    if scales.size > 1:
+        per_row = lookup._replace(inner=(1,) * len(lookup.inner))
+        factors = per_row.lower(builder, factors, positions, wide)
+    reals = builder.op("q::QNN_Dequantize", [rows], wide)
+    return builder.op("q::QNN_Multiply", [reals, factors], wide)
+
+
+def _table_offense(node: Node, _: Support) -> str | None:
+    table, result = node.input(1), node.output
+    found = table.quantization
+    if not _is_hybrid(node):
+        is_kept = table.type == result.type != "INT4"
+        return None if is_kept else f"{table} is {table.type.lower()}, for {result.type.lower()}"
+    if table.data is None or not found:
+        return f"{table} is no quantized constant"
+    is_by_row = found.axis == 0 or not found.per_channel
+    return None if is_by_row and not any(found.zero_points) else f"{table} is quantized otherwise"
+
+
+_TABLE_TYPE = Rule(
+    "type",
+    "The table must have the result's type. For floats it may be a constant of signed integers, "
+    "with one scale or one for each row, and no zero point.",
+    "Export the model with LiteRT's standard quantization.",
+    _table_offense,
+)
 
 
 def _gather(op: str, *rules: Rule) -> Lowering:
@@ -121,10 +166,12 @@ def _gather(op: str, *rules: Rule) -> Lowering:
 
 LOWERINGS = [
     _gather("GATHER", types(*_INDEX_TYPES, position=1, role="indices")),
-    _gather(
-        "GATHER_ND",
-        types("INT32", "UINT8", "INT8", role="data"),
-        types("INT32", position=1, role="indices"),
+    _gather("GATHER_ND", types(*_INDEX_TYPES, position=1, role="indices")),
+    Lowering(
+        "EMBEDDING_LOOKUP",
+        _lower_embedding,
+        _shapes,
+        [types("INT32", role="indices"), _TABLE_TYPE, FILLED_INPUTS],
+        fold=_fold,
     ),
-    Lowering("EMBEDDING_LOOKUP", None, _shapes, fold=_fold),
 ]

@@ -1,6 +1,7 @@
 """Ops that write to indices, or find them."""
 
 import math
+from operator import le
 
 import numpy as np
 
@@ -67,6 +68,28 @@ def _scatter(builder: Builder, node: Node) -> OpRef:
     return reshaped(builder, builder.op("q::Scatter", inputs, definition), shape)
 
 
+def _update_shapes(node: Node) -> list[Shape]:
+    whole, box, start = (node.input(position).shape for position in range(3))
+    fits = len(box) == len(whole) and start == (len(whole),) and all(map(le, box, whole))
+    check(node, fits, f"an update {box} at a start {start} does not suit the shape {whole}")
+    return [whole]
+
+
+def _update(builder: Builder, node: Node) -> OpRef:
+    x, update, start = node.present_inputs
+    if 0 in update.shape or update.shape == x.shape:
+        return builder.unrounded(x if 0 in update.shape else update)
+    whole, box, corner = builder.unrounded(x), builder.unrounded(update), builder.value(start)
+    if whole.type.is_float:
+        # The tensor keeps its type, so that a cache is not converted at every step.
+        box = builder.cast(box, whole.definition.with_shape(box.shape))
+    if added := len(whole.shape) - len(x.shape):
+        zeros = builder.constant(np.zeros(added, corner.type.dtype))
+        corner = builder.root.concat(3, [zeros, corner])
+    inputs = [whole, box, corner, builder.parameter(*[0] * len(whole.shape), *whole.shape)]
+    return builder.op("q::UpdateSlice", inputs, builder.definition(node.output)._replace(type=whole.type))
+
+
 def _top_k_shapes(node: Node) -> list[Shape] | None:
     check(node, len(node.outputs) == 2, f"it gives 2 results, not {len(node.outputs)}")
     if any_computed(node, [1]):
@@ -82,7 +105,7 @@ def _top_k(builder: Builder, node: Node) -> list[OpRef]:
     rows = reshaped(builder, builder.value(source), (math.prod(leading), length))
     definition = builder.definition(indices).with_shape((*rows.shape[:3], k))
     order = builder.op("q::TopK", [rows, builder.parameter(0)], definition)
-    found = Lookup(leading, (), (length,), (k,), ()).lower(builder, rows, order, values)
+    found = Lookup(leading, (), (length,), (k,), ()).lower(builder, rows, order, rows.definition)
     return [found, reshaped(builder, order, indices.shape)]
 
 
@@ -97,8 +120,7 @@ LOWERINGS = [
         _one_hot_shapes,
         [
             constant("depth, on value and off value", 1, 2, 3),
-            types("INT32", role="indices"),
-            types("FLOAT32", "INT8", "UINT8", position=2, role="on value"),
+            types("INT32", "INT64", role="indices"),
             same_type(at(2, 3)),
         ],
     ),
@@ -109,10 +131,16 @@ LOWERINGS = [
         [
             constant("shape", 2),
             types("INT32", role="indices"),
-            types("FLOAT32", "UINT32", position=1, role="updates"),
+            types(*FLOATS, "INT32", "UINT32", "INT64", position=1, role="updates"),
             same_type(at(1)),
             FILLED_INPUTS,
         ],
+    ),
+    Lowering(
+        "DYNAMIC_UPDATE_SLICE",
+        _update,
+        _update_shapes,
+        [same_type(at(0, 1)), types("INT32", "INT64", position=2, role="start")],
     ),
     Lowering(
         "TOPK_V2",

@@ -5,6 +5,7 @@ becomes, between casts from and to the source's own bytes,
     %y = qhpi.op "q::..." (%x, ...) {nodes = [3]} : !qhpi.tensor<1x1x1x8xquint8, 0, 0.05>
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -17,13 +18,14 @@ from qcompiler.errors import PackageError
 from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.dilation import dilations
+from qcompiler.passes.lowering.norms import norms
 from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
 from qcompiler.passes.qhpi.graph.nodes import ERROR, RETURN, Node, Value
 from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.partition import Cut, cuts, read_verdicts
 from qcompiler.passes.tfl.support import is_folded
-from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType
+from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
 from qcompiler.tflite import records
 from qcompiler.tflite.tfl import read_subgraph, subgraph_ops
 
@@ -58,14 +60,19 @@ def lower(cut: Cut, graph: Graph) -> Graph:
     for tensor in cut.inputs:
         builder.bind(tensor, graph.add_input(edge_definition(tensor)))
     dilated = dilations(cut.nodes, cut.outputs)
+    layers = norms(cut.nodes)
     for node in cut.nodes:
         graph.sources = (node.index,)
         if node in dilated:
             graph.note(graph.sources, "lowering", "part of a dilated convolution")
         if is_folded(node):
             graph.note(graph.sources, "fold", "its result is known at compile time")
-        else:
-            _lower_node(dilated.get(node, node), builder, graph)
+        elif node not in layers:
+            node = dilated.get(node, node)
+            _bind(node, _lowered(node, builder, graph), builder, graph)
+        elif norm := layers[node]:
+            graph.note(graph.sources, "lowering", f"its body is one {norm.op}")
+            _bind(node, norm.lower(builder), builder, graph)
     producers = {tensor: node.index for node in cut.nodes for tensor in node.outputs}
     outputs = []
     for tensor in cut.outputs:
@@ -78,11 +85,16 @@ def lower(cut: Cut, graph: Graph) -> Graph:
     return graph
 
 
-def _lower_node(node: records.Node, builder: Builder, graph: Graph) -> None:
+def _lowered(node: records.Node, builder: Builder, graph: Graph) -> OpRef | Sequence[OpRef]:
     lowering = lowering_for(node, graph.registry)
     if lowering is None or lowering.lower is None:
         raise PackageError(f"{node} is in a partition, and has no lowering")
-    built = lowering.lower(builder, node)
+    return lowering.lower(builder, node)
+
+
+def _bind(
+    node: records.Node, built: OpRef | Sequence[OpRef], builder: Builder, graph: Graph
+) -> None:
     results = cast(list[Value], [built] if isinstance(built, Value) else built)
     for tensor, value in zip(node.outputs, results, strict=True):
         if value.op.kind == ERROR:

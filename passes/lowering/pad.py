@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type, sizes
 from qcompiler.passes.lowering.route import Amounts, Route, mover
-from qcompiler.passes.lowering.rules import at, constant, rank_at_most, types
+from qcompiler.passes.lowering.rules import at, constant, rank_at_most
 from qcompiler.qhpi import Array, Shape
 from qcompiler.tflite.records import DTYPES, Node
 
@@ -95,7 +95,7 @@ _PAD = mover(
 
 LOWERINGS = [
     _PAD,
-    replace(_PAD, op="PADV2", rules=[*_PAD.rules, types("UINT8", "INT8")]),
+    replace(_PAD, op="PADV2"),
     mover("MIRROR_PAD", _mirror_pad, rank_at_most(5), constants=("paddings", [1])),
     mover(
         "SPACE_TO_BATCH_ND",

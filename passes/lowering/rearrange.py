@@ -1,7 +1,6 @@
 """Ops that give the same elements another shape or order, or repeat them."""
 
 import math
-from dataclasses import replace
 
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.operands import axis_in, check, integers, sizes
@@ -124,7 +123,7 @@ LOWERINGS = [
         constants=("axis", [1]),
     ),
     mover("TILE", _tile, constants=("multiples", [1])),
-    replace(mover("BROADCAST_TO", _broadcast_to, constants=("shape", [1])), lower=None, rules=()),
+    mover("BROADCAST_TO", _broadcast_to, constants=("shape", [1])),
     mover("DEPTH_TO_SPACE", _depth_to_space),
     mover("SPACE_TO_DEPTH", _space_to_depth),
 ]

@@ -27,6 +27,7 @@ from qcompiler.qhpi import Array, OpRef, Shape, fill_rank
 from qcompiler.tflite.records import Node
 
 _INTEGERS = ("INT32", "INT64")
+_SUMS: dict[str, Callable[[Array, Shape], Array]] = {"SUM": np.sum, "MEAN": np.mean}
 _CONSTANT_AXIS = constant("axis", 1)
 _FILLED_DATA = Rule(
     "not-empty",
@@ -68,23 +69,25 @@ def _plain_constant(node: Node) -> Array | None:
     return source.values if source.type in (*_INTEGERS, "BOOL") and source.values.size else None
 
 
-def _reduction(op: str, name: str | None, combine: np.ufunc | None, *rules: Rule) -> Lowering:
+def _reduction(op: str, name: str, combine: np.ufunc | None, *rules: Rule) -> Lowering:
     def shapes(node: Node) -> list[Shape] | None:
         if any_computed(node, [1]):
             return None
         return [_reduced(node, _axes(node), node.options["keep_dims"])]
 
     def fold(node: Node) -> list[Array] | None:
-        values = _plain_constant(node)
-        if values is None or combine is None or node.output.type != node.input(0).type:
+        values, source = _plain_constant(node), node.input(0)
+        if node.output.type != source.type:
+            return None
+        if source.type == "FLOAT32" and source.values.size and op in _SUMS:
+            return [_SUMS[op](source.values, _axes(node))]
+        if values is None or combine is None:
             return None
         return [combine.reduce(values, _axes(node), values.dtype)]
 
     def lower(builder: Builder, node: Node) -> OpRef:
         return _lower_along(builder, node, f"q::QNN_{name}", _axes(node))
 
-    if name is None:
-        return Lowering(op, None, shapes, fold=fold)
     general = _CONSTANT_AXIS, same_type(at(0)), _FILLED_DATA
     return Lowering(op, lower, shapes, (*general, *rules), fold=fold)
 
@@ -138,8 +141,8 @@ LOWERINGS = [
     _reduction("REDUCE_MAX", "ReduceMax", np.maximum, _NUMBERS, _SAME_QUANTIZATION),
     _reduction("REDUCE_MIN", "ReduceMin", np.minimum, _NUMBERS, _SAME_QUANTIZATION),
     _reduction("REDUCE_PROD", "ReduceProd", np.multiply, types(*_INTEGERS, *FLOATS)),
-    _reduction("REDUCE_ANY", None, np.logical_or),
-    _reduction("REDUCE_ALL", None, np.logical_and),
+    _reduction("REDUCE_ANY", "ReduceMax", np.logical_or, types("BOOL")),
+    _reduction("REDUCE_ALL", "ReduceMin", np.logical_and, types("BOOL")),
     _search("ARG_MAX", "q::QNN_Argmax", np.argmax),
     _search("ARG_MIN", "q::QNN_Argmin", np.argmin),
     Lowering(

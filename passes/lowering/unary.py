@@ -15,7 +15,7 @@ from qcompiler.passes.lowering.broadcast import (
     static_cast,
 )
 from qcompiler.passes.lowering.builder import Builder, edge_definition
-from qcompiler.passes.lowering.framework import Lowering, Rule, Support
+from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.lowering.operands import same_type
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef
@@ -46,7 +46,7 @@ def _unary(
     name: str,
     allowed: Sequence[str],
     fold: Callable[[Array], Array] | None = None,
-    *rules: Rule,
+    *,
     scaled: Sequence[str] = QUANTIZED,
 ) -> Lowering:
     """`fold` is for plain numbers. Other constants are worked out when the graph is rewritten."""
@@ -57,7 +57,7 @@ def _unary(
             return None
         return fold(values.astype(np.float32) if kind == "FLOAT16" else values)
 
-    own = [types(*allowed), same_type(lambda node: node.present_inputs), *rules]
+    own = [types(*allowed), same_type(lambda node: node.present_inputs)]
     if needed := [kind for kind in scaled if kind in allowed]:
         own.append(quantized(*needed))
     return Lowering(
@@ -74,24 +74,12 @@ def _relu(op: str, allowed: Sequence[str]) -> Lowering:
     return _unary(op, name, (*FLOATS, *allowed), lambda x: np.clip(x, *BOUNDS[op]))
 
 
-def _alpha_offense(node: Node, _: Support) -> str | None:
-    alpha = node.options["alpha"]
-    return None if 0 <= alpha <= 1 else f"it is {alpha:g}"
-
-
-_GENTLE_SLOPE = Rule(
-    "alpha",
-    "The slope alpha must be from 0 to 1.",
-    "Use PRELU with a constant slope instead.",
-    _alpha_offense,
-)
-
 LOWERINGS = [
     _relu("RELU", QUANTIZED),
     _relu("RELU6", QUANTIZED),
     _relu("RELU_N1_TO_1", _BYTES),
     _relu("RELU_0_TO_1", _BYTES),
-    _unary("LEAKY_RELU", "LeakyRelu", (*FLOATS, *QUANTIZED), None, _GENTLE_SLOPE),
+    _unary("LEAKY_RELU", "LeakyRelu", (*FLOATS, *QUANTIZED)),
     _unary("LOGISTIC", "Sigmoid", (*FLOATS, *QUANTIZED), lambda x: 1 / (1 + np.exp(-x))),
     _unary("TANH", "Tanh", (*FLOATS, *QUANTIZED), np.tanh),
     _unary("GELU", "Gelu", (*FLOATS, *QUANTIZED)),
@@ -102,11 +90,11 @@ LOWERINGS = [
     _unary("SQRT", "Sqrt", (*FLOATS, *_SIGNED), np.sqrt),
     _unary("RSQRT", "Rsqrt", (*FLOATS, *_SIGNED), lambda x: 1 / np.sqrt(x)),
     _unary("SIN", "Sin", FLOATS, np.sin),
-    _unary("COS", "Cos", ("FLOAT32",), np.cos),
+    _unary("COS", "Cos", FLOATS, np.cos),
     _unary("SQUARE", "Square", FLOATS, np.square),
     _unary("FLOOR", "Floor", FLOATS, np.floor),
     _unary("CEIL", "Ceil", FLOATS, np.ceil),
-    _unary("ROUND", "Round", ("FLOAT32",), np.rint),
+    _unary("ROUND", "Round", FLOATS, np.rint),
     _unary("SIGN", "Sign", (*FLOATS, "INT32"), np.sign),
     _unary("ABS", "Abs", (*FLOATS, *_SIGNED, "INT32"), np.abs, scaled=("INT8",)),
     _unary("NEG", "Negate", (*FLOATS, *_SIGNED, "INT32", "INT64"), np.negative, scaled=()),

@@ -1,6 +1,6 @@
 """The rules and operands of ops that multiply by weights, which are always their input 1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +17,13 @@ _BIAS_TYPES = {"INT8": ("INT32",), "UINT8": ("INT32",), "INT16": ("INT64", "INT3
 
 
 def weight_rules(
-    pairs: Mapping[str, Sequence[str]], data: int = 0, bias: int = 2, channel_axis: int | None = 0
+    pairs: Mapping[str, Sequence[str]],
+    data: int = 0,
+    bias: int = 2,
+    channel_axis: Callable[[Node], int] = lambda _: 0,
 ) -> list[Rule]:
     """`pairs` has the weights' types for each type of the data, which is input `data`."""
+    pairs = {**pairs, **dict.fromkeys(FLOATS, FLOATS)}  # The NPU stores either as fp16.
 
     def dynamic_range(node: Node, _: Support) -> str | None:
         source, weights = node.input(data), node.input(1)
@@ -48,7 +52,7 @@ def weight_rules(
                 return f"{tensor} has the zero point {tensor.zero_point}"
         found = weights.quantization
         if found and found.per_channel:
-            if found.axis != channel_axis:
+            if found.axis != channel_axis(node):
                 return f"{weights} has a scale for each index of dimension {found.axis}"
             if weights.type == "UINT8" or any(found.zero_points):
                 return f"{weights} has a scale for each channel, but is not symmetric"
@@ -60,7 +64,6 @@ def weight_rules(
         return f"{tensor} is computed" if is_computed else None
 
     listed = "; ".join(f"{kind} with {' or '.join(own)}".lower() for kind, own in pairs.items())
-    scales = "one scale" if channel_axis is None else "one scale, or be symmetric per channel"
     return [
         replace(DYNAMIC_RANGE, offense=dynamic_range),
         Rule(
@@ -72,7 +75,8 @@ def weight_rules(
         ),
         Rule(
             "quantization",
-            f"Integers must be quantized, and int16 ones symmetric. Weights must have {scales}.",
+            "Integers must be quantized, and int16 ones symmetric. "
+            "Weights must have one scale, or be symmetric per channel.",
             "Export the model with LiteRT's standard quantization.",
             quantization,
         ),

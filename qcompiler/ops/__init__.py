@@ -18,6 +18,7 @@ FAMILIES: tuple[str, ...] = (
     "movement.mirror",
     "movement.gather",
     "movement.indexed",
+    "movement.update",
     "detection",
     "windows.depthwise",
     "windows.pool",

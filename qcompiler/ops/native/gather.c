@@ -1,4 +1,4 @@
-// Looks rows up in a table. See gather.py.
+// Reads and writes at indices that are computed. See gather.py and update.py.
 #include "kernel.h"
 
 #define ERROR_FATAL 2
@@ -13,13 +13,24 @@ struct arguments {
     int64_t index_bytes, terms, strides[];
 };
 
-INLINE int64_t index_at(const struct arguments *a, int64_t position) {
+struct update {
+    char *output;
+    const char *input, *update;
+    int64_t element_bytes;
+    const char *start;
+    int64_t index_bytes, rank;
+    struct {
+        int64_t size, length, origin, latest; // Of the tile, and of the update.
+    } dims[];
+};
+
+INLINE int64_t index_at(const char *indices, int64_t bytes, int64_t position) {
     int16_t narrow;
     int32_t medium;
     int64_t wide;
-    const char *from = a->indices + position * a->index_bytes;
-    if (a->index_bytes == 2) return memcpy(&narrow, from, 2), narrow;
-    if (a->index_bytes == 4) return memcpy(&medium, from, 4), medium;
+    const char *from = indices + position * bytes;
+    if (bytes == 2) return memcpy(&narrow, from, 2), narrow;
+    if (bytes == 4) return memcpy(&medium, from, 4), medium;
     return memcpy(&wide, from, 8), wide;
 }
 
@@ -27,7 +38,7 @@ INLINE int64_t index_at(const struct arguments *a, int64_t position) {
 INLINE int64_t row_offset(const struct arguments *a, int64_t lookup) {
     int64_t row = 0;
     for (int64_t term = 0; term < a->terms; term++) {
-        int64_t index = index_at(a, lookup * a->terms + term);
+        int64_t index = index_at(a->indices, a->index_bytes, lookup * a->terms + term);
         if (index < 0 || index >= a->rows) return -1;
         if ((row += index * a->strides[term]) >= a->rows) return -1;
     }
@@ -62,5 +73,27 @@ uint32_t gather_portable(const struct arguments *a, uint32_t part, uint32_t part
             }
         }
     }
+    return 0;
+}
+
+// Writes what of the update falls in the tile, given the offsets of the dimensions before `dim`.
+static void write_box(const struct update *a, int64_t dim, int64_t to, int64_t from) {
+    int64_t size = a->dims[dim].size, length = a->dims[dim].length, bytes = a->element_bytes;
+    int64_t start = index_at(a->start, a->index_bytes, dim);
+    int64_t corner = MIN(MAX(start, 0), a->dims[dim].latest) - a->dims[dim].origin;
+    int64_t low = MAX(corner, 0), count = MIN(corner + length, size) - low;
+    to = to * size + low, from = from * length + low - corner;
+    if (dim + 1 < a->rank)
+        for (int64_t at = 0; at < count; at++) write_box(a, dim + 1, to + at, from + at);
+    else if (count > 0)
+        memcpy(a->output + to * bytes, a->update + from * bytes, count * bytes);
+}
+
+uint32_t update_slice_portable(const struct update *a, uint32_t part, uint32_t parts) {
+    if (part) return 0;
+    int64_t bytes = a->element_bytes;
+    for (int64_t dim = 0; dim < a->rank; dim++) bytes *= a->dims[dim].size;
+    if (a->output != a->input) memcpy(a->output, a->input, bytes);
+    write_box(a, 0, 0, 0);
     return 0;
 }

@@ -55,6 +55,7 @@ from qcompiler.qhpi import (
 )
 
 _WIDE = ElementType.FLOAT32
+_PUBLIC = "x, gamma, beta, epsilon"
 
 
 def standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = True) -> Array:
@@ -93,7 +94,6 @@ def _whole(op: Op, name: str, affine: OpRef, setting: int) -> OpRef:
 
 
 def _rewrite_rows(is_centred: bool, op: Op) -> OpRef:
-    require(len(op.inputs) == 4, f"{op.name} takes four inputs")
     affine, x = _affine(op), op.inputs[0]
     if 2 * x.shape[-1] * (x.type.size + _WIDE.size) <= room(op):
         return _whole(op, "q::RowNorm", affine, is_centred)
@@ -101,7 +101,7 @@ def _rewrite_rows(is_centred: bool, op: Op) -> OpRef:
 
 
 def _rewrite_groups(op: Op) -> OpRef:
-    require(len(op.inputs) == 5 and len(op.inputs[0].shape) == 4, f"{op.name} takes an image")
+    require(len(op.inputs[0].shape) == 4, f"{op.name} takes an image")
     affine, x, (groups,) = _affine(op), op.inputs[0], op.inputs[4].parameter
     batch, height, width, channels = x.shape
     require(groups > 0 and channels % groups == 0, f"{groups} groups do not divide {channels}")
@@ -191,18 +191,20 @@ def _kernels(definition: Definition, fits_in_blocks: Predicate) -> Iterator[Kern
 
 
 OPS = [
-    OpInfo("QNN_RmsNorm", early_rewrite=partial(_rewrite_rows, False)),
-    OpInfo("QNN_LayerNorm", early_rewrite=partial(_rewrite_rows, True)),
-    OpInfo("QNN_GroupNorm", early_rewrite=_rewrite_groups),
+    OpInfo("QNN_RmsNorm", inputs=_PUBLIC, early_rewrite=partial(_rewrite_rows, False)),
+    OpInfo("QNN_LayerNorm", inputs=_PUBLIC, early_rewrite=partial(_rewrite_rows, True)),
+    OpInfo("QNN_GroupNorm", inputs=f"{_PUBLIC}, groups", early_rewrite=_rewrite_groups),
     OpInfo(
         "RowNorm",
         [*_kernels(row_norm, rows_fit_in_blocks(3))],
+        inputs="x, affine, settings",
         shape_required=whole_rows,
         build_tile=_build_tile,
     ),
     OpInfo(
         "GroupNorm",
         [*_kernels(group_norm, _images_fit_in_blocks)],
+        inputs="x, affine, settings",
         shape_required=lambda op: (1, NO_TILING, NO_TILING, _bundle_of(op)),
         build_tile=_build_tile,
     ),
