@@ -85,6 +85,9 @@ class RandomGraph(random.Random):
     def node(self, name, inputs, results, **options):
         indices = [v.index if isinstance(v, Value) else self.m.constant(v) for v in inputs]
         self.m.op(name, indices, [result.index for result in results], **options)
+        self.added(name, indices, results)
+
+    def added(self, name, indices, results):
         for index in indices:
             self.unread.pop(index, None)
         self.unread.update(dict.fromkeys(result.index for result in results))
@@ -100,6 +103,7 @@ class RandomGraph(random.Random):
 
 def random_graph(seed):
     """Return the bytes of a model, and the names of its ops."""
+    from tests.support import random_layers  # noqa: F401 (it adds to MAKERS)
     from tests.support.random_ops import MAKERS
 
     g = RandomGraph(seed)

@@ -191,7 +191,7 @@ _CURVES = {
 @maker(6)
 def curve(g, x):
     name = g.choice(_CURVES[x.dtype].split())
-    options = {"alpha": g.random()} if name == "LEAKY_RELU" else {}
+    options = {"alpha": g.uniform(0, 2)} if name == "LEAKY_RELU" else {}
     g.op(name, [x], x, span=g.choice([None, x.span]), **options)
 
 
@@ -263,7 +263,7 @@ def resize(g, x):
 
 @maker(4)
 def pad(g, x):
-    name = g.choice(["PAD", "PAD", "PAD", "MIRROR_PAD", "PADV2" if x.dtype in BYTES else "PAD"])
+    name = g.choice(["PAD", "PAD", "PAD", "MIRROR_PAD", "PADV2"])
     axes = [1, 2] if len(x.shape) == 4 and g.random() < 0.6 else range(len(x.shape))
     most = [min(n - 1, 3) if name == "MIRROR_PAD" else 2 for n in x.shape]
     amounts = [[g.randint(0, n) if at in axes else 0 for _ in "ab"] for at, n in enumerate(most)]
