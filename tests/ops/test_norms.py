@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from qcompiler.runtime.program import Launch
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.norms import norm_composite
@@ -14,7 +15,7 @@ def _model(name, shape, between_convolutions=False, **details):
     def mixed(x):
         weights = np.random.default_rng(0).normal(0, 0.2, (shape[-1], 1, 1, shape[-1]))
         operands = [m.constant(values, "float32") for values in (weights, np.ones(shape[-1]))]
-        return m.op("CONV_2D", [x, *operands], m.tensor(shape)) if between_convolutions else x
+        return m.op("CONV_2D", [x, *operands], m.tensor(shape))
 
     around = mixed if between_convolutions else lambda x: x
     return m, around(norm_composite(m, name, around(x), shape, **details))
@@ -22,7 +23,7 @@ def _model(name, shape, between_convolutions=False, **details):
 
 def _ops(context):
     (partition,) = context._blob.manifest.graphs[0].partitions
-    return {launch.op for launch in partition.program.kernels}
+    return {task.op for task in partition.program.tasks if isinstance(task, Launch)}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@
 `x` is the tile at `origin` of the whole tensor. The start is moved until the box lies inside that.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,6 +23,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _ANY = ElementType.ANY
@@ -75,12 +77,12 @@ def _bind(
     )
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """Working in place, it copies only what of the update may fall in this tile."""
-    result, update, machine = handle.outputs[0], inputs[1], handle.machine
-    box = np.minimum(update.shape, result.shape)
-    runs = int(box[:-1].prod())
-    return runs * int(box[-1]) * result.type.size / machine.hvx_copy_bytes + runs / machine.hvx_shuffle_runs
+    result = handle.outputs[0]
+    *rows, length = map(min, inputs[1].shape, result.shape)
+    runs = math.prod(rows)
+    return Work(hvx_copy_bytes=runs * length * result.type.size, hvx_shuffle_runs=runs)
 
 
 _KERNEL = Kernel(

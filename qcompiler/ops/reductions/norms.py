@@ -52,6 +52,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Shape,
     Tensor,
+    Work,
 )
 
 _WIDE = ElementType.FLOAT32
@@ -65,13 +66,13 @@ def standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = 
 
 
 def row_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
-    x, affine, settings = (tensor.read().astype(np.float32) for tensor in inputs)
+    x, affine, settings = (tensor.read_real() for tensor in inputs)
     (gamma, beta), (epsilon, is_centred) = affine[0, 0], settings.ravel()
     return np.asarray(standardized(x, (-1,), epsilon, is_centred) * gamma + beta)
 
 
 def group_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
-    x, affine, settings = (tensor.read().astype(np.float32) for tensor in inputs)
+    x, affine, settings = (tensor.read_real() for tensor in inputs)
     (gamma, beta), (epsilon, depth) = affine[0, 0], settings.ravel()
     groups = x.reshape(len(x), -1, x.shape[3] // int(depth), int(depth))
     return np.asarray(standardized(groups, (1, 3), epsilon).reshape(x.shape) * gamma + beta)
@@ -172,12 +173,11 @@ def _bind(
     return native_call(handle, "rows", f"{function}_{x.type.name.lower()}", *fields)
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> float:
+def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """A pass for each statistic and one to scale, in float32, and a root for each row."""
-    x, machine = inputs[0], handle.machine
-    passes = 2 + bool(inputs[2].read().flat[1])
-    work = passes * padded_size(x) * _WIDE.size / machine.hvx_arithmetic_bytes
-    return work + math.prod(x.shape[:-1]) / machine.hvx_function_elements
+    x, passes = inputs[0], 2 + bool(inputs[2].read().flat[1])
+    roots = Work(hvx_function_elements=math.prod(x.shape[:-1]))
+    return roots + Work.arithmetic(_WIDE, passes * padded_size(x) * _WIDE.size)
 
 
 def _kernels(definition: Definition, fits_in_blocks: Predicate) -> Iterator[Kernel]:
