@@ -87,7 +87,9 @@ def _update(builder: Builder, node: Node) -> OpRef:
         zeros = builder.constant(np.zeros(added, corner.type.dtype))
         corner = builder.root.concat(3, [zeros, corner])
     inputs = [whole, box, corner, builder.parameter(*[0] * len(whole.shape), *whole.shape)]
-    return builder.op("q::UpdateSlice", inputs, builder.definition(node.output)._replace(type=whole.type))
+    return builder.op(
+        "q::UpdateSlice", inputs, builder.definition(node.output)._replace(type=whole.type)
+    )
 
 
 def _top_k_shapes(node: Node) -> list[Shape] | None:

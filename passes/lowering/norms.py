@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.ops.reductions.norms import standardized
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS
@@ -35,12 +34,12 @@ class Norm(NamedTuple):
     groups: int = 1
 
     def evaluate(self, x: Array) -> Array:
-        if self.op == "GroupNorm":
-            groups = x.reshape(len(x), -1, self.groups, x.shape[-1] // self.groups)
-            y = standardized(groups, (1, 3), self.epsilon).reshape(x.shape)
-        else:
-            y = standardized(x, (-1,), self.epsilon, self.op == "LayerNorm")
-        return np.asarray(y * self.gamma + self.beta)
+        count = len(x) if self.op == "GroupNorm" else x.size // x.shape[-1]
+        y = x.reshape(count, -1, self.groups, x.shape[-1] // self.groups)
+        if self.op != "RmsNorm":
+            y = y - y.mean((1, 3), keepdims=True)
+        y = y / np.sqrt((y * y).mean((1, 3), keepdims=True) + self.epsilon)
+        return np.asarray(y.reshape(x.shape) * self.gamma + self.beta)
 
     def lower(self, builder: Builder) -> OpRef:
         x = builder.value(self.source)
@@ -88,7 +87,9 @@ def _norm_of(body: Sequence[Node]) -> Norm | None:
         if (expected := _evaluate(body, source, sample)) is None:
             return None
         slack = 1e-3 * np.abs(expected).max()
-        return next((n for n in candidates if abs(n.evaluate(sample) - expected).max() <= slack), None)
+        return next(
+            (n for n in candidates if abs(n.evaluate(sample) - expected).max() <= slack), None
+        )
 
 
 def _candidates(body: Sequence[Node], source: Tensor, result: Tensor) -> Iterator[Norm]:

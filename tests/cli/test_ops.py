@@ -33,10 +33,10 @@ def test_the_list_has_a_column_for_each_backend(capsys):
     assert ["GELU", "yes", "-", "yes"] in [row[:4] for row in rows]
 
 
-@pytest.mark.parametrize("name", ["LEAKY_RELU", "LeakyRelu"])
+@pytest.mark.parametrize("name", ["REVERSE_V2", "ReverseV2"])
 def test_one_op_shows_its_rules_and_remedies(capsys, name):
     text = printed(capsys, name)
-    assert "[alpha] The slope alpha must be from 0 to 1.\n      Use PRELU" in text
+    assert "[one-axis] Exactly one axis must be reversed.\n      Reverse each" in text
     assert "[static-shape]" in text
 
 

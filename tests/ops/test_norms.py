@@ -35,7 +35,12 @@ def _ops(context):
         ("group_norm", (1, 9, 7, 40), {"between_convolutions": True}, "q::RowNorm"),
         ("group_norm", (2, 9, 40), {"groups": 1}, "q::GroupNorm"),
         ("group_norm", (3, 12), {"groups": 2}, "q::GroupNorm"),
-        ("group_norm", (2, 9, 7, 120), {"groups": 10, "between_convolutions": True}, "q::GroupNorm"),
+        (
+            "group_norm",
+            (2, 9, 7, 120),
+            {"groups": 10, "between_convolutions": True},
+            "q::GroupNorm",
+        ),
     ],
 )
 def test_a_norm_composite_is_one_op(name, shape, details, op):
@@ -53,7 +58,8 @@ def test_statistics_keep_their_range(size):
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "groups"), [("rms_norm", (2, 30000), None), ("group_norm", (1, 40, 50, 24), 4)]
+    ("name", "shape", "groups"),
+    [("rms_norm", (2, 30000), None), ("group_norm", (1, 40, 50, 24), 4)],
 )
 def test_what_outgrows_tcm_is_normalized_in_steps(name, shape, groups):
     m, y = _model(name, shape, groups=groups)

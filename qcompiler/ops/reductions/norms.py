@@ -59,7 +59,7 @@ _WIDE = ElementType.FLOAT32
 _PUBLIC = "x, gamma, beta, epsilon"
 
 
-def standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = True) -> Array:
+def _standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = True) -> Array:
     if is_centred:
         values = values - values.mean(axes, keepdims=True)
     return np.asarray(values / np.sqrt(np.square(values).mean(axes, keepdims=True) + epsilon))
@@ -68,14 +68,14 @@ def standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = 
 def row_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
     x, affine, settings = (tensor.read_real() for tensor in inputs)
     (gamma, beta), (epsilon, is_centred) = affine[0, 0], settings.ravel()
-    return np.asarray(standardized(x, (-1,), epsilon, is_centred) * gamma + beta)
+    return np.asarray(_standardized(x, (-1,), epsilon, is_centred) * gamma + beta)
 
 
 def group_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
     x, affine, settings = (tensor.read_real() for tensor in inputs)
     (gamma, beta), (epsilon, depth) = affine[0, 0], settings.ravel()
     groups = x.reshape(len(x), -1, x.shape[3] // int(depth), int(depth))
-    return np.asarray(standardized(groups, (1, 3), epsilon).reshape(x.shape) * gamma + beta)
+    return np.asarray(_standardized(groups, (1, 3), epsilon).reshape(x.shape) * gamma + beta)
 
 
 def _affine(op: Op) -> OpRef:

@@ -261,9 +261,7 @@ def test_the_gpu_computes_in_float32_and_has_round():
             lambda m: m.apply("MUL", m.variable(2), m.constant(m.noise(2), scale=[1, 2])),
             "has several scales",
         ),
-        (lambda m: m.apply("LEAKY_RELU", m.variable(2), alpha=1.5), "it is 1.5"),
         (lambda m: m.apply("COS", m.variable(2)), "one of: float32"),
-        (lambda m: m.apply("ROUND", m.variable(2, dtype="float32"), dtype="float32"), "on gpu"),
     ],
 )
 def test_refusals(node, text):

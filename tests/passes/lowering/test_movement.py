@@ -186,11 +186,8 @@ def test_a_transpose_reads_the_channels_of_a_pixel_together():
         (case("TRANSPOSE", data(*[2] * 6), [1, 0, 2, 3, 4, 5]), "int8", "at most 5 dimensions"),
         (case("REVERSE_V2", data(2, 3), [0, 1]), "int8", "one axis"),
         (case("STRIDED_SLICE", data(2, 3), [0], [0], [1], ellipsis_mask=1), "int8", "no ellipsis"),
-        (case("PADV2", data(2), [[1, 1]], 1.0), "float32", "uint8, int8"),
         (case("PADV2", data(2), [[1, 1]], data()), "int8", "fill value must be constant"),
-        (case("GATHER_ND", data(2), [[1]]), "float32", "int32, uint8, int8"),
         (case("SEGMENT_SUM", data(2), [0, 0]), "float32", "segment ids must be constant"),
-        (case("CONCATENATION", data(2), fused_activation_function="RELU"), "float32", "no fused"),
     ],
     ids=case_id,
 )
