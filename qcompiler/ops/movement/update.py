@@ -49,7 +49,9 @@ def _checked_place(result: Tensor, inputs: Sequence[Tensor]) -> tuple[Shape, Sha
     return place.parameter[:rank], latest
 
 
-def update_slice(handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+def update_slice(
+    handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> None:
     (result,), (x, update, start, *_) = outputs, inputs
     origin, latest = _checked_place(result, inputs)
     corner = np.clip(start.read().ravel(), 0, latest) - origin
