@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
@@ -89,15 +87,7 @@ def _lower_product(builder: Builder, node: Node) -> OpRef:
     # The op broadcasts along its two dimensions, but not along a part of the merged one.
     right = _broadcast(builder, right, own if max(own[:-1]) == 1 else (*batches[:-1], own[-1]))
     merged = result.with_shape((*left.shape[:3], right.shape[3]))
-    inputs, found = [left, right], node.input(1).quantization
-    if found and found.per_channel and not result.type.is_float:
-        builder.inexact("LiteRT's kernel has no scale for each channel, and gives only zeros")
-        inputs.append(builder.constant(np.array(found.scales, np.float32)))
-    return reshaped(builder, builder.op("q::QNN_MatMul", inputs, merged), result.shape)
-
-
-def _column_axis(node: Node) -> int:
-    return len(node.input(1).shape) - 1 - _is_adjoint(node, 1)
+    return reshaped(builder, builder.op("q::QNN_MatMul", [left, right], merged), result.shape)
 
 
 _PLAIN_WEIGHTS = Rule(
@@ -125,6 +115,6 @@ LOWERINGS = [
         "BATCH_MATMUL",
         _lower_product,
         _product_shapes,
-        weight_rules(_PRODUCT_TYPES, channel_axis=_column_axis),
+        weight_rules(_PRODUCT_TYPES, channel_axis=lambda _: -1),
     ),
 ]
