@@ -4,7 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qcompiler.qhpi import Array, ElementType, Op, OpRef, OutputDef, QuantParameters, fill_rank
+from qcompiler.qhpi import (
+    Array,
+    ElementType,
+    Op,
+    OpRef,
+    OutputDef,
+    QuantParameters,
+    fill_rank,
+    fp16,
+)
 from qcompiler.tflite.records import Tensor
 
 CAST = "q::QNN_Cast"
@@ -64,7 +73,7 @@ class Builder:
         if tensor.data is None:
             return self.cast(self._values[tensor.index], definition)
         data = tensor.data.view(np.uint8) ^ np.uint8(128) if is_signed_byte(tensor) else tensor.data
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"):  # What overflows fp16 reads as 65,536, as on the HTP.
             return self.constant(data.astype(definition.type.dtype, copy=False), definition)
 
     def unrounded(self, tensor: Tensor) -> OpRef:
@@ -110,4 +119,9 @@ class Builder:
         definition = edge_definition(tensor)
         if tensor.data is not None:
             return self.constant(tensor.data.view(definition.type.dtype), definition)
-        return self.cast(self._values[tensor.index], definition)
+        value = self.cast(self._values[tensor.index], definition)
+        if definition.type != ElementType.FLOAT16:
+            return value
+        # The host would read the HTP's largest numbers as infinities and NaNs.
+        ends = [self.constant(np.array(sign * fp16.IEEE_MAX, "f4")) for sign in (-1, 1)]
+        return self.op("q::QNN_ReluMinMax", [value, *ends], definition)

@@ -10,6 +10,7 @@ from flatbuffers import flexbuffers
 from qcompiler.authoring.findings import Fault, Inapplicable, Mistake
 from qcompiler.passes.qhpi.graph.callbacks import problem_of
 from qcompiler.qhpi import Array, Case, ElementType, OpInfo, OutputDef, QuantParameters
+from qcompiler.qhpi.fp16 import convert
 from qcompiler.tflite.records import Quantization, Tensor
 
 QUANTIZATIONS = {
@@ -35,8 +36,7 @@ class Operand(NamedTuple):
         element, _, quant = self.definition
         if element.is_quantized:
             return quant.quantize(self.real, element.dtype)
-        with np.errstate(over="ignore"):
-            return self.real.astype(element.dtype)
+        return np.array(convert(self.real, element.dtype))
 
     def rounded(self) -> "Operand":
         return self._replace(real=real_values(self.definition, self.stored()))
@@ -67,7 +67,7 @@ def real_values(definition: OutputDef, stored: Array) -> Array:
     element, _, quant = definition
     if element.is_quantized:
         return np.asarray((stored.astype(np.float64) - quant.zero_offset) * quant.stepsize)
-    return stored.astype(np.float64) if element.is_float else stored
+    return convert(stored, np.float64) if element.is_float else stored
 
 
 def cases_of(info: OpInfo, x: OutputDef) -> list[Case]:

@@ -17,6 +17,7 @@ import numpy as np
 from qcompiler.errors import ExecutionError
 from qcompiler.ops.common import PARAMETER, anywhere
 from qcompiler.qhpi import Array, ElementType, Kernel, OpInfo, Resource, RuntimeHandle, Tensor, Work
+from qcompiler.qhpi.fp16 import convert
 
 _OPERATIONS_TO_COMPARE_BOXES = 12
 
@@ -45,7 +46,7 @@ def _survivors(corners: Array, scores: Array, lowest: float, most_overlap: float
 
 
 def _real(tensor: Tensor, stored: Array) -> Array:
-    return tensor.quant.dequantize(stored) if tensor.type.is_quantized else stored.astype("f")
+    return tensor.quant.dequantize(stored) if tensor.type.is_quantized else convert(stored, "f")
 
 
 @np.errstate(all="ignore")
@@ -69,7 +70,7 @@ def detect(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
         count = len(found)
         rows[:count, :6] = np.reshape(found, (count, 6))
     else:
-        stored = stored.astype(np.float32) if scored.type == ElementType.FLOAT16 else stored
+        stored = convert(stored, np.float32) if scored.type.is_float else stored
         best = _real(scored, stored[np.arange(len(stored)), stored.argmax(axis=1)])
         boxes = list(islice(_survivors(corners, best, *limits), most))
         count, scores = len(boxes), _real(scored, stored[boxes])

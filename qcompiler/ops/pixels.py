@@ -121,6 +121,11 @@ def bytes_spanned(element: ElementType, lengths: Sequence[int]) -> int:
     return BLOCK_BYTES * math.prod((length + 2 * side - 2) // side for length, side in sides)
 
 
+def widened(tensor: Tensor) -> Array:
+    """Return floats as float32, and stored integers as int64."""
+    return tensor.read_real() if tensor.type.is_float else tensor.read().astype(np.int64)
+
+
 def bounds(clamp: Tensor) -> tuple[float, float]:
     """Return a clamp as two doubles, which hold every stored value that C kernels compute."""
     values = clamp.read().ravel().tolist()

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from qcompiler.errors import PackageError
+from qcompiler.qhpi.fp16 import convert
 from qcompiler.qhpi.layouts import AnyLayout, chunked_layout, is_flat
 from qcompiler.qhpi.types import Array, ElementType, MemLoc, OutputDef, QuantParameters, Shape
 
@@ -119,7 +120,7 @@ class Tensor:
 
     def write(self, values: ArrayLike, start: Shape | None = None) -> None:
         """Store values over the whole tensor, or over the box that begins at `start`."""
-        values = np.asarray(values)
+        values = convert(values, self.dtype) if self.type.is_float else np.asarray(values)
         if start is None:
             start, values = (0,) * len(self.shape), np.broadcast_to(values, self.shape)
         elif not len(start) == values.ndim == len(self.shape) or not all(
@@ -204,7 +205,7 @@ class Tensor:
     def _to_real(self, stored: Array) -> Array:
         if self.type.is_quantized:
             return self.quant.dequantize(stored)
-        return stored.astype(np.float32)
+        return np.array(convert(stored, np.float32))
 
     def _checked(self, index: Shape) -> Shape:
         if len(index) != len(self.shape) or not all(

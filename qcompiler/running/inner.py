@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from qcompiler.qhpi import Array, ElementType, Tensor, fill_rank
+from qcompiler.qhpi.fp16 import convert
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.running.tensors import TensorSpec, spec_of
@@ -93,13 +94,12 @@ class Probe(Runner):
             self._missing[region.tensor] = np.ones(shape, bool)
         there, here = _overlap(region, tile.shape, shape)
         is_raised = spec.dtype == np.int8 and tile.type == ElementType.QUINT8
-        stored = tile.read()[here]
-        self._values[region.tensor][there] = stored ^ 128 if is_raised else stored
+        stored = (tile.read_real() if tile.type.is_float else tile.read())[here]
+        with np.errstate(over="ignore"):
+            self._values[region.tensor][there] = stored ^ 128 if is_raised else stored
         self._missing[region.tensor][there] = False
         if region.tensor in self._clean:
-            wanted = self._clean[region.tensor].reshape(shape)[there]
-            with np.errstate(over="ignore"):
-                wanted = wanted.astype(tile.dtype)
+            wanted = convert(self._clean[region.tensor].reshape(shape)[there], tile.dtype)
             tile.write(wanted ^ 128 if is_raised else wanted, tuple(run.start for run in here))
 
     def _described(self, node: NodeInfo, index: int) -> InnerTensor:

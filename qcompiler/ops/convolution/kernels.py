@@ -37,6 +37,7 @@ from qcompiler.qhpi import (
     Storage,
     Tensor,
     Work,
+    fp16,
 )
 
 HMX_CONV, HVX_CONV = "q::HmxConv", "q::HvxConv"
@@ -72,7 +73,7 @@ class Form(IntEnum):
 
 def _centred(tensor: Tensor) -> Array:
     if tensor.type.is_float:
-        return tensor.read().astype(np.float32)
+        return tensor.read_real()
     return tensor.read().astype(np.float64) - tensor.quant.zero_offset  # Exact below 2**53.
 
 
@@ -100,6 +101,14 @@ def _sums(values: Array, weights: Array, inputs: Sequence[Tensor], shape: Shape)
     return sums
 
 
+def _bounds(clamp: Tensor) -> tuple[float, float]:
+    """The matrix unit saturates sooner than the vector unit: at what its clamp's bits stand for."""
+    low, high = bounds(clamp)
+    if clamp.type == ElementType.FLOAT16:
+        return max(low, -fp16.INFINITY), min(high, fp16.INFINITY)
+    return low, high
+
+
 def _results(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, weights, table, clamp, _, settings, *earlier = inputs
     sums = _sums(_centred(source), _centred(weights), inputs, result.shape)
@@ -110,7 +119,7 @@ def _results(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     if result.type != source.type:
         return sums
     if source.type.is_float:
-        return np.asarray(np.clip(sums + table.read(), *bounds(clamp)))
+        return np.asarray(np.clip(sums + table.read(), *_bounds(clamp)))
     return requantize(sums, table.read(), result, clamp, settings.parameter[1])
 
 
@@ -137,7 +146,7 @@ def _bind(
         *chain(*window),
         *(weights.address, int(weights.type), weights.quant.zero_offset, *weights.shape[:3]),
         *(table.address, table.shape[2], *numbers),
-        *(source.quant.zero_offset, result.quant.zero_offset, *bounds(clamp)),
+        *(source.quant.zero_offset, result.quant.zero_offset, *_bounds(clamp)),
     )
 
 

@@ -34,6 +34,7 @@ from qcompiler.ops.movement.index_map import IndexMap
 from qcompiler.ops.movement.rearrange import rearranged
 from qcompiler.ops.windows.geometry import PAD, Axis, Window, read_window
 from qcompiler.qhpi import ElementType, Op, OpInfo, OpRef, OutputDef, Shape
+from qcompiler.qhpi.fp16 import convert
 
 
 def _layer(op: Op, window: Window, rounding: Rounding | None = None) -> Layer:
@@ -66,7 +67,7 @@ def _layer(op: Op, window: Window, rounding: Rounding | None = None) -> Layer:
 
 def _float_bias(op: Op, bias: OpRef) -> OpRef:
     if bias.is_constant:
-        return op.create_constant(bias.data.astype(np.float32))
+        return op.create_constant(convert(bias.data, np.float32))
     if bias.type == ElementType.FLOAT32:
         return bias
     wide = OutputDef(ElementType.FLOAT32, bias.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from qcompiler.ops.elementwise import curves, quantized
 from qcompiler.ops.elementwise.curves import from_c_library, sampled
 from qcompiler.ops.elementwise.operand import Definition, Operand
-from qcompiler.qhpi import Array, OutputDef
+from qcompiler.qhpi import Array, OutputDef, fp16
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ class Function:
             values = self._unclamped(result, operands[:count])
             if operands[count:]:
                 values = np.clip(values, *operands[count].stored.ravel())
-            return np.asarray(values).astype(result.type.dtype, copy=False)
+            return fp16.convert(values, result.type.dtype)
 
     def _unclamped(self, result: OutputDef, operands: Sequence[Operand]) -> Array:
         dtype = operands[0].stored.dtype
@@ -58,7 +58,8 @@ class Function:
             return self.quantized(result, *operands)
         if dtype.kind != "f" and dtype.itemsize > 2:
             return self.plain(*(operand.stored for operand in operands))
-        reals = self.plain(*(operand.real for operand in operands))
+        plain = _divide_halves if self is DIVIDE and dtype == np.float16 else self.plain
+        reals = plain(*(operand.real for operand in operands))
         return result.quant.quantize(reals, result.type.dtype) if _rounds(reals, result) else reals
 
 
@@ -68,6 +69,10 @@ def _rounds(values: Array, result: OutputDef) -> bool:
 
 def _on_stored(function: Callable[..., Array]) -> Definition:
     return lambda _, *operands: function(*(operand.stored for operand in operands))
+
+
+def _select(result: OutputDef, test: Operand, *choices: Operand) -> Array:
+    return np.where(test.stored, *(fp16.convert(x.stored, result.type.dtype) for x in choices))
 
 
 def _by_width(narrow: Definition, wide: Definition) -> Definition:
@@ -82,18 +87,23 @@ def _cast(result: OutputDef, x: Operand) -> Array:
 
 def _static_cast(result: OutputDef, x: Operand, is_unsigned: Operand) -> Array:
     if x.stored.dtype.kind == "f" and not result.type.is_float:
-        return x.stored.astype(np.int64)
+        return x.real.astype(np.int64)
     return x.stored.view(f"u{x.stored.itemsize}") if is_unsigned.stored.item() else x.stored
 
 
 def _quantize(result: OutputDef, x: Operand) -> Array:
     if x.stored.dtype.kind == "f":
-        return result.quant.quantize(x.stored, result.type.dtype)
+        return result.quant.quantize(x.real, result.type.dtype)
     return quantized.requantize(result, x)
 
 
 def _divide(a: Array, b: Array) -> Array:
     return np.asarray(a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b)
+
+
+def _divide_halves(a: Array, b: Array) -> Array:
+    """The HTP multiplies by a reciprocal, which saturates: 1 / 0 is 65,504, and 0 / 0 is 0."""
+    return np.asarray(a / np.copysign(np.maximum(np.abs(b), np.float32(1 / fp16.IEEE_MAX)), b))
 
 
 def _floor_divide(a: Array, b: Array) -> Array:
@@ -196,7 +206,7 @@ FUNCTIONS = (
     Function("QNN_And", None, _on_stored(np.logical_and), arity=2),
     Function("QNN_Or", None, _on_stored(np.logical_or), arity=2),
     Function("QNN_Not", None, _on_stored(np.logical_not)),
-    Function("QNN_Select", None, _on_stored(np.where), arity=3),
+    Function("QNN_Select", None, _select, arity=3),
     Function("QNN_LeakyRelu", _leaky, quantized.leaky_relu, constants=("slope",)),
     Function("QNN_Abs", np.abs, quantized.absolute),
     Function("QNN_Negate", np.negative),

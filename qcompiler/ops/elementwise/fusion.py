@@ -11,6 +11,7 @@ from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.ops.elementwise.programs import CHAIN, FORMULA, ISLAND, Formula, Link
 from qcompiler.ops.elementwise.variance import unrounded_sum
 from qcompiler.qhpi import Array, ElementType, Op, OpRef, OutputDef
+from qcompiler.qhpi.fp16 import INFINITY, convert
 
 LOOKUP = "q::QNN_Lookup"
 
@@ -126,9 +127,8 @@ def _as_table(op: Op, function: Function) -> Op | None:
     ]
     if function.arity == 2 and not function.clamped:
         # A comparison's constant is rounded, so what it is compared with must be too.
-        with np.errstate(over="ignore"):
-            pairs = zip(operands, op.inputs, strict=True)
-            operands = [Operand(x.stored.astype(value.type.dtype), x.quant) for x, value in pairs]
+        pairs = zip(operands, op.inputs, strict=True)
+        operands = [Operand(convert(x.stored, value.type.dtype), x.quant) for x, value in pairs]
     return _lookup(op, source, function(_unrounded(op.outputs[0]), operands))
 
 
@@ -157,7 +157,8 @@ def _clamp_producer(op: Op, low: float, high: float) -> Op | None:
     if producer.num_uses > 1 or list(producer.outputs) != list(op.outputs):
         return None
     inputs = list(producer.inputs)
-    narrowed = np.clip(clamp.data, low, high).astype(clamp.type.dtype)
+    with np.errstate(over="ignore"):
+        narrowed = np.clip(clamp.data, low, high).astype(clamp.type.dtype)
     inputs[producer.input_names.index("clamp")] = op.create_constant(narrowed, clamp.definition)
     op.note("folded into the clamp of its producer")
     return op.create(producer.name, inputs, op.outputs)
@@ -191,6 +192,13 @@ def _source(value: OpRef) -> OpRef:
     return producer.inputs[0] if is_unary or producer.name == FORMULA else value
 
 
+def _scalar_for(op: Op, constant: OpRef) -> float:
+    """A scalar keeps float32's digits, but saturates as any constant of an fp16 op does."""
+    real: float = convert(constant.data, np.float32).item()
+    is_half = op.outputs[0].type == ElementType.FLOAT16
+    return min(max(real, -INFINITY), INFINITY) if is_half else real
+
+
 def _add_term(formula: Formula, op: Op, source: OpRef) -> int:
     if op.name == FORMULA:
         return formula.include(op.inputs[1].data)
@@ -199,7 +207,7 @@ def _add_term(formula: Formula, op: Op, source: OpRef) -> int:
         if value is source:
             return 0
         if value.is_constant:
-            return formula.scalar(value.data.item())
+            return formula.scalar(_scalar_for(op, value))
         return _add_term(formula, value.op, source)
 
     function = BY_OP[op.name]

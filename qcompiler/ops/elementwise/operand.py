@@ -8,6 +8,7 @@ import numpy as np
 
 from qcompiler.ops.arithmetic.fixed_point import scale_double
 from qcompiler.qhpi import Array, OutputDef, QuantParameters
+from qcompiler.qhpi.fp16 import convert
 
 
 class Operand(NamedTuple):
@@ -26,7 +27,7 @@ class Operand(NamedTuple):
     @property
     def real(self) -> Array:
         if self.stored.dtype.kind == "f":
-            return self.stored.astype(np.float32, copy=False)
+            return convert(self.stored, np.float32)
         return self.quant.dequantize(self.stored)
 
 

@@ -23,6 +23,7 @@ from qcompiler.ops.elementwise.functions import (
 )
 from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.qhpi import Array, ElementType, OutputDef, QuantParameters
+from qcompiler.qhpi.fp16 import convert
 
 FORMULA, CHAIN, ISLAND = "q::Formula", "q::Chain", "q::Island"
 MOST_LINKS = 4
@@ -97,8 +98,7 @@ def evaluate_formula(result: OutputDef, operands: Sequence[Operand]) -> Array:
             terms.append(Operand(np.array(arguments, np.float32)))
         else:
             terms.append(Operand(function(wide, [terms[int(at)] for at in arguments])))
-    with np.errstate(over="ignore"):
-        return terms[-1].stored.astype(result.type.dtype)
+    return convert(terms[-1].stored, result.type.dtype)
 
 
 class Link(NamedTuple):
@@ -134,8 +134,7 @@ def evaluate_chain(result: OutputDef, operands: Sequence[Operand]) -> Array:
 
 def look_up(result: OutputDef, operands: Sequence[Operand]) -> Array:
     x, table = operands
-    with np.errstate(over="ignore"):
-        entries = table.stored.ravel().astype(result.type.dtype, copy=False)
+    entries = convert(table.stored.ravel(), result.type.dtype)
     return np.asarray(entries[x.stored.view(np.uint8)])
 
 

@@ -24,6 +24,7 @@ from qcompiler.qhpi import (
     Tensor,
     Work,
 )
+from qcompiler.qhpi.fp16 import convert
 
 _ANY = ElementType.ANY
 
@@ -55,8 +56,9 @@ def scatter(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor
     rows = np.ravel_multi_index(tuple(indices.T), sizes) - first_row
     here = (rows >= 0) & (rows < height)
     sums = np.zeros((height, width), np.float32 if outputs[0].type.is_float else updates.dtype)
+    terms = convert(updates[here, first_column : first_column + width], sums.dtype)
     with np.errstate(all="ignore"):
-        np.add.at(sums, rows[here], updates[here, first_column : first_column + width])
+        np.add.at(sums, rows[here], terms)
         outputs[0].write(sums)
 
 

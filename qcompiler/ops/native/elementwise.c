@@ -26,6 +26,7 @@ struct run {
 
 #define ESTIMATE_BITS 20
 #define ESTIMATE_FRACTION ((1 << ESTIMATE_BITS) - 1)
+#define LEAST_DIVISOR (1 / 65504.0f) // Of halves, as in `functions.py`.
 #define EACH_GROUP for (int64_t at = 0; at < run.length; at += LANES)
 
 INLINE struct output_range range_of(struct step step) {
@@ -133,6 +134,8 @@ INLINE void float_run(struct step step, struct run run, int kind, int size, enum
     EACH_GROUP {
         float a[LANES], b[LANES];
         load_reals(a, run.a + at * size, size, set), load_reals(b, run.b + at * size, size, set);
+        if (kind == FLOAT_DIVIDE && size == 2)
+            EACH_LANE b[lane] = copysignf(MAX(fabsf(b[lane]), LEAST_DIVISOR), b[lane]);
         EACH_LANE {
             float value = combine(kind, a[lane], b[lane]);
             value = value < step.low ? step.low : value;

@@ -93,28 +93,42 @@ AVX2 static inline void look_up_avx2(const uint8_t *table, struct run run) {
     }
 }
 
+// Halves hold no NaN.
 AVX2 INLINE __m256 combine_avx2(int kind, __m256 a, __m256 b) {
-    __m256 is_nan = _mm256_cmp_ps(a, a, _CMP_UNORD_Q);
+    __m256 sign = _mm256_set1_ps(-0.0f), least = _mm256_set1_ps(LEAST_DIVISOR);
     switch (kind) {
     case FLOAT_ADD: return a + b;
     case FLOAT_SUBTRACT: return a - b;
     case FLOAT_MULTIPLY: return a * b;
-    case FLOAT_DIVIDE: return a / b;
-    case FLOAT_MAXIMUM: return _mm256_blendv_ps(_mm256_max_ps(a, b), a, is_nan);
-    case FLOAT_MINIMUM: return _mm256_blendv_ps(_mm256_min_ps(a, b), a, is_nan);
+    case FLOAT_DIVIDE:
+        least = _mm256_max_ps(_mm256_andnot_ps(sign, b), least);
+        return a / _mm256_or_ps(least, _mm256_and_ps(sign, b));
+    case FLOAT_MAXIMUM: return _mm256_max_ps(a, b);
+    case FLOAT_MINIMUM: return _mm256_min_ps(a, b);
     case FLOAT_PRELU:
         return _mm256_blendv_ps(a * b, a, _mm256_cmp_ps(a, _mm256_setzero_ps(), _CMP_GE_OQ));
     default: return (a - b) * (a - b);
     }
 }
 
+// One test of sixteen operands and results tells whether the host's conversions were right.
 AVX2 static inline void halves_avx2(struct step step, struct run run, int kind) {
     __m256 low = _mm256_set1_ps(step.low), high = _mm256_set1_ps(step.high);
-#pragma GCC unroll 4
-    for (int64_t at = 0; at < 2 * run.length; at += 16) {
-        __m256 a = _mm256_cvtph_ps(LOAD_HALF(run.a + at));
-        __m256 b = _mm256_cvtph_ps(LOAD_HALF(run.b + at));
-        __m256 value = _mm256_min_ps(high, _mm256_max_ps(low, combine_avx2(kind, a, b)));
-        _mm_storeu_si128((__m128i *)(run.to + at), _mm256_cvtps_ph(value, 0));
+    __m256i top = _mm256_set1_epi16(TOP_EXPONENT);
+#define RESULTS(widen, at)                                                                     \
+    _mm256_min_ps(high, _mm256_max_ps(low, combine_avx2(kind, widen(LOAD_HALF(run.a + at)),    \
+                                                        widen(LOAD_HALF(run.b + at)))))
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < 2 * run.length; at += 32) {
+        __m256i both = _mm256_set_m128i(_mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at + 16), 0),
+                                        _mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at), 0));
+        __m256i a = _mm256_loadu_si256((const void *)(run.a + at)) & top;
+        __m256i b = _mm256_loadu_si256((const void *)(run.b + at)) & top;
+        __m256i exponents = _mm256_max_epu16(_mm256_max_epu16(a, b), both & top);
+        if (UNLIKELY(has_top_avx2(exponents)))
+            both = _mm256_set_m128i(round_top_avx2(RESULTS(widen_top_avx2, at + 16)),
+                                    round_top_avx2(RESULTS(widen_top_avx2, at)));
+        STORE(run.to + at, both);
     }
+#undef RESULTS
 }

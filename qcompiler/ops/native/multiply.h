@@ -90,9 +90,13 @@ INLINE ints4 add_floats(ints4 sum, ints4 a, ints4 b) {
     return (ints4)((floats4)sum + (floats4)a * (floats4)b);
 }
 
+// The GPU's running sums are IEEE's halves, which overflow.
 INLINE ints4 add_rounded(ints4 sum, ints4 a, ints4 b) {
     floats4 exact = (floats4)add_floats(sum, a, b);
-    for (int lane = 0; lane < 4; lane++) exact[lane] = widen_half(round_to_half(exact[lane]));
+    for (int lane = 0; lane < 4; lane++) {
+        float sum = exact[lane];
+        exact[lane] = fabsf(sum) < 65520 ? widen_half(round_to_half(sum)) : sum * INFINITY;
+    }
     return (ints4)exact;
 }
 

@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "halves.h"
 #include "kernel.h"
 
 #define LANES 32
@@ -141,27 +142,26 @@ AVX512 static inline void copy_words_avx512(void *to, const uint16_t *from, int 
 }
 
 AVX512 static inline void widen_halves_avx512(float *to, const uint16_t *from) {
-    for (int at = 0; at < LANES; at += 16)
-        _mm512_storeu_ps(to + at, _mm512_cvtph_ps(_mm256_loadu_si256((const void *)(from + at))));
+    __m512i all = _mm512_loadu_si512(from);
+    widen_avx512(all, _mm512_castsi512_si256(all), _mm512_extracti64x4_epi64(all, 1), to, to + 16);
 }
 
 AVX512 static inline void round_to_halves_avx512(uint16_t *to, const float *from) {
-    __m256i low = _mm512_cvtps_ph(_mm512_loadu_ps(from), 0);
-    __m256i high = _mm512_cvtps_ph(_mm512_loadu_ps(from + 16), 0);
-    _mm512_storeu_si512(to, _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+    _mm512_storeu_si512(to, round_avx512(_mm512_loadu_ps(from), _mm512_loadu_ps(from + 16), 0));
 }
 
 AVX2 static inline void widen_halves_avx2(float *to, const uint16_t *from) {
-    for (int at = 0; at < LANES; at += 8)
-        _mm256_storeu_ps(to + at, _mm256_cvtph_ps(_mm_loadu_si128((const void *)(from + at))));
+    UNROLLED for (int at = 0; at < LANES; at += 16) {
+        __m256 low, high;
+        widen_avx2(_mm256_loadu_si256((const void *)(from + at)), &low, &high);
+        _mm256_storeu_ps(to + at, low), _mm256_storeu_ps(to + at + 8, high);
+    }
 }
 
 AVX2 static inline void round_to_halves_avx2(uint16_t *to, const float *from) {
-    for (int at = 0; at < LANES; at += 16) {
-        __m128i low = _mm256_cvtps_ph(_mm256_loadu_ps(from + at), 0);
-        __m128i high = _mm256_cvtps_ph(_mm256_loadu_ps(from + at + 8), 0);
-        _mm256_storeu_si256((void *)(to + at), _mm256_set_m128i(high, low));
-    }
+    UNROLLED for (int at = 0; at < LANES; at += 16)
+        _mm256_storeu_si256((void *)(to + at),
+                            round_avx2(_mm256_loadu_ps(from + at), _mm256_loadu_ps(from + at + 8)));
 }
 #endif
 
@@ -252,27 +252,6 @@ INLINE void store_words(const struct row *row, int64_t x, const uint16_t *restri
         EACH_LANE pair[lane] = from[lane];
 }
 
-union float_bits {
-    float real;
-    uint32_t bits;
-};
-
-INLINE float widen_half(uint16_t half) {
-    union float_bits size = {.bits = (half & 0x7FFFu) << 13};
-    size.real *= 0x1p112f;
-    size.bits |= ((half & 0x7C00) == 0x7C00 ? 0x7F800000u : 0) | (half & 0x8000u) << 16;
-    return size.real;
-}
-
-INLINE uint16_t round_to_half(float real) {
-    union float_bits value = {real}, size = {.bits = value.bits & 0x7FFFFFFF};
-    union float_bits subnormal = {size.real + 0.5f};
-    uint32_t normal = (size.bits - (112u << 23) + 0xFFF + (size.bits >> 13 & 1)) >> 13;
-    uint32_t is_small = -(uint32_t)(size.bits < 113u << 23);
-    uint32_t half = (is_small & subnormal.bits & 0x7FF) | (~is_small & MIN(normal, 0x7C00u));
-    return half | (size.bits > 0x7F800000 ? 0x200 : 0) | (value.bits >> 16 & 0x8000);
-}
-
 // `type` is FLOAT16 or FLOAT32.
 INLINE void load_floats(const struct row *row, int64_t x, float *restrict to, int type,
                         enum set set) {
@@ -301,16 +280,17 @@ AVX2 static inline void widen_pair_avx2(const uint8_t *pair, float *even, float 
         _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
     UNROLLED for (int at = LANES - 8; at >= 0; at -= 8) {
         __m256i both = _mm256_loadu_si256((const __m256i *)(pair + 4 * at));
+        __m256 first, second;
         both = _mm256_permute4x64_epi64(_mm256_shuffle_epi8(both, apart), 0xD8);
-        _mm256_storeu_ps(even + at, _mm256_cvtph_ps(_mm256_castsi256_si128(both)));
-        _mm256_storeu_ps(odd + at, _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1)));
+        widen_avx2(both, &first, &second);
+        _mm256_storeu_ps(even + at, first), _mm256_storeu_ps(odd + at, second);
     }
 }
 
 AVX2 static inline void round_pair_avx2(uint8_t *pair, const float *from) {
     UNROLLED for (int at = 0; at < LANES; at += 8) {
-        __m128i even = _mm256_cvtps_ph(_mm256_loadu_ps(from + at), 0);
-        __m128i odd = _mm256_cvtps_ph(_mm256_loadu_ps(from + LANES + at), 0);
+        __m256i both = round_avx2(_mm256_loadu_ps(from + at), _mm256_loadu_ps(from + LANES + at));
+        __m128i even = _mm256_castsi256_si128(both), odd = _mm256_extracti128_si256(both, 1);
         _mm_storeu_si128((__m128i *)(pair + 4 * at), _mm_unpacklo_epi16(even, odd));
         _mm_storeu_si128((__m128i *)(pair + 4 * at + 16), _mm_unpackhi_epi16(even, odd));
     }
@@ -318,18 +298,16 @@ AVX2 static inline void round_pair_avx2(uint8_t *pair, const float *from) {
 
 AVX512 static inline void widen_pair_avx512(const uint8_t *pair, float *even, float *odd) {
     UNROLLED for (int at = LANES - 16; at >= 0; at -= 16) {
-        __m512i both = _mm512_loadu_si512(pair + 4 * at);
-        _mm512_storeu_ps(even + at, _mm512_cvtph_ps(_mm512_cvtepi32_epi16(both)));
-        both = _mm512_srli_epi32(both, 16);
-        _mm512_storeu_ps(odd + at, _mm512_cvtph_ps(_mm512_cvtepi32_epi16(both)));
+        __m512i both = _mm512_loadu_si512(pair + 4 * at), upper = _mm512_srli_epi32(both, 16);
+        widen_avx512(both, _mm512_cvtepi32_epi16(both), _mm512_cvtepi32_epi16(upper), even + at,
+                     odd + at);
     }
 }
 
 AVX512 static inline void round_pair_avx512(uint8_t *pair, const float *from) {
     UNROLLED for (int at = 0; at < LANES; at += 16) {
-        __m512i even = _mm512_cvtepu16_epi32(_mm512_cvtps_ph(_mm512_loadu_ps(from + at), 0));
-        __m512i odd = _mm512_cvtepu16_epi32(_mm512_cvtps_ph(_mm512_loadu_ps(from + LANES + at), 0));
-        _mm512_storeu_si512(pair + 4 * at, even | _mm512_slli_epi32(odd, 16));
+        __m512 even = _mm512_loadu_ps(from + at), odd = _mm512_loadu_ps(from + LANES + at);
+        _mm512_storeu_si512(pair + 4 * at, round_avx512(even, odd, 1));
     }
 }
 

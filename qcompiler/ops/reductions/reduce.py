@@ -28,6 +28,7 @@ from qcompiler.ops.pixels import (
     result_image,
     room,
     vector_kernel,
+    widened,
 )
 from qcompiler.qhpi import (
     AnyLayout,
@@ -185,7 +186,7 @@ def reduce(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, clamp, parameter, box = inputs
     plan = Plan(*parameter.parameter)
     combine = (np.add, np.fmax, np.fmin, np.multiply)[plan.combine]
-    total: Array = source.read().astype(np.float32 if source.type.is_float else np.int64)
+    total = widened(source)
     for axis, length in enumerate(box.parameter):
         if length > 1:
             total = combine.reduceat(total, np.arange(0, source.shape[axis], length), axis)
@@ -199,7 +200,7 @@ def reduce(result: Tensor, inputs: Sequence[Tensor]) -> Array:
             total = scale_double(total, plan.mantissa, plan.exponent) + result.quant.zero_offset
         else:
             total = np.sign(total) * ((np.abs(total) + plan.cells // 2) // plan.cells) + plan.zero
-    if not result.type.is_quantized:
+    if not (result.type.is_quantized or result.type.is_float):
         total = total.astype(result.dtype)  # Plain integers wrap.
     return np.asarray(np.clip(total, *clamp.read().ravel()))
 

@@ -12,10 +12,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from qcompiler.ops.common import PARAMETER, in_tcm
-from qcompiler.ops.pixels import BLOCK_BYTES, BLOCKED, LANES, padded_size, room, vector_kernel
+from qcompiler.ops.pixels import (
+    BLOCK_BYTES,
+    BLOCKED,
+    LANES,
+    padded_size,
+    room,
+    vector_kernel,
+    widened,
+)
 from qcompiler.ops.reductions.reduce import Combine, Plan, reduction
 from qcompiler.qhpi import (
     NO_TILING,
@@ -90,9 +96,7 @@ def _total_type(element: ElementType) -> ElementType:
 
 
 def _centred(tensor: Tensor) -> Array:
-    return np.asarray(
-        tensor.read().astype(_total_type(tensor.type).dtype) - tensor.quant.zero_offset
-    )
+    return widened(tensor) - tensor.quant.zero_offset
 
 
 def _rows(source: Tensor, table: Tensor, peak: Tensor | None = None) -> Rows:

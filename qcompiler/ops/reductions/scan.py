@@ -21,6 +21,7 @@ from qcompiler.ops.pixels import (
     padded_size,
     result_image,
     vector_kernel,
+    widened,
 )
 from qcompiler.ops.reductions.rows import (
     LONGEST_NATIVE_ROW,
@@ -81,11 +82,11 @@ def _first_highest(values: Array, axis: int) -> Array:
 
 
 def argmax(result: Tensor, inputs: Sequence[Tensor]) -> Array:
-    return _first_highest(inputs[0].read(), *inputs[1].parameter)
+    return _first_highest(widened(inputs[0]), *inputs[1].parameter)
 
 
 def argmin(result: Tensor, inputs: Sequence[Tensor]) -> Array:
-    values = inputs[0].read()
+    values = widened(inputs[0])
     return _first_highest(-values if inputs[0].type.is_float else ~values, *inputs[1].parameter)
 
 
@@ -126,7 +127,7 @@ def _search(name: str, definition: Definition, is_min: bool) -> list[OpInfo]:
 def cumulative_sum(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     axis, is_exclusive, is_reversed = inputs[1].parameter
     order = slice(None, None, -1 if is_reversed else 1)
-    values = np.moveaxis(inputs[0].read(), axis, 0)[order]
+    values = np.moveaxis(widened(inputs[0]), axis, 0)[order]
     sums = values.cumsum(0, np.float32 if result.type.is_float else result.dtype)
     if is_exclusive:
         sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
@@ -139,7 +140,7 @@ def _sum_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 
 def local_response(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     radius, bias, alpha, beta = inputs[1].read().ravel()
-    values, depth = inputs[0].read().astype(np.float32), result.shape[-1]
+    values, depth = inputs[0].read_real(), result.shape[-1]
     squares, sums = np.square(values), np.zeros_like(values)
     reach = min(int(radius), depth - 1)
     for shift in range(-reach, reach + 1):

@@ -16,7 +16,7 @@ import numpy as np
 from qcompiler.ops.arithmetic.requantize import SCALING, Rounding, requantize, scaling_table
 from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, padded_size
+from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, padded_size, widened
 from qcompiler.ops.streaming import with_streaming
 from qcompiler.ops.windows.geometry import (
     fold_zero_padding,
@@ -77,12 +77,11 @@ def depthwise(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, weights, per_channel, clamp, window, repeat = inputs
     multiplier, phase = repeat.parameter
     channels = result.shape[3]
-    wide = np.float32 if source.type.is_float else np.int64
-    values = source.read().astype(wide) - source.quant.zero_offset
+    values = widened(source) - source.quant.zero_offset
     if multiplier > 1:
         values = values[..., (np.arange(channels) + phase) // multiplier]
-    factors = weights.read().astype(wide).reshape(-1, channels) - weights.quant.zero_offset
-    sums = np.zeros(result.shape, wide)
+    factors = widened(weights).reshape(-1, channels) - weights.quant.zero_offset
+    sums = np.zeros(result.shape, values.dtype)
     cells = taps(values, read_window(window.parameter), result.shape)
     for cell, factor in zip(cells, factors, strict=True):
         sums += cell * factor

@@ -14,7 +14,7 @@ import numpy as np
 
 from qcompiler.ops.common import PARAMETER, lane_bytes
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, Definition, bounds
+from qcompiler.ops.pixels import BLOCKED, Definition, bounds, widened
 from qcompiler.ops.reductions.reduce import Combine, Finish, Plan, extremes, reduction
 from qcompiler.ops.streaming import with_streaming
 from qcompiler.ops.windows.geometry import (
@@ -85,13 +85,13 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
 
 
 def _border(inputs: Sequence[Tensor], otherwise: float) -> float:
-    return float(inputs[4].read().item()) if len(inputs) > 4 else otherwise
+    return float(widened(inputs[4]).item()) if len(inputs) > 4 else otherwise
 
 
 def pool_max(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, clamp, window = inputs[:3]
     fill = _border(inputs, extremes(source.type)[0])
-    cells = taps(source.read(), read_window(window.parameter), result.shape, fill)
+    cells = taps(widened(source), read_window(window.parameter), result.shape, fill)
     return np.asarray(np.clip(reduce(np.fmax, cells), *clamp.read().ravel()))
 
 
@@ -107,7 +107,7 @@ def _sums(values: Array, fill: float, result: Tensor, inputs: Sequence[Tensor]) 
 
 def pool_average(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, (origin,) = inputs[0], inputs[3].parameter
-    values = source.read().astype(np.float32 if source.type.is_float else np.int64) - origin
+    values = widened(source) - origin
     sums, counts = _sums(values, _border(inputs, origin) - origin, result, inputs)
     if source.type.is_float:
         means = sums / counts
@@ -117,7 +117,7 @@ def pool_average(result: Tensor, inputs: Sequence[Tensor]) -> Array:
 
 
 def pool_l2(result: Tensor, inputs: Sequence[Tensor]) -> Array:
-    squares = np.square(inputs[0].read().astype(np.float32))
+    squares = np.square(inputs[0].read_real())
     sums, counts = _sums(squares, _border(inputs, 0) ** 2, result, inputs)
     return np.asarray(np.clip(np.sqrt(sums / counts), *bounds(inputs[1])))
 

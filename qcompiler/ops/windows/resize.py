@@ -29,6 +29,7 @@ from qcompiler.qhpi import (
     Tensor,
     Work,
 )
+from qcompiler.qhpi.fp16 import convert
 
 _NAME = "q::Resample"
 _ONE = 1024
@@ -99,7 +100,7 @@ def resample(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     if method == _Method.FIXED:
         source, one = source.astype(np.int64) - origin, _ONE
     else:
-        source, one = source.astype(np.float32), 1
+        source, one = convert(source, np.float32), 1
         down, across = down.view(np.float32), across.view(np.float32)
     lines = [
         source[:, row - top] * weight[:, None, None]
