@@ -3,6 +3,7 @@
 An op that works for several has them fused, with its primary node first.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
@@ -17,6 +18,8 @@ from xdsl.dialects.builtin import (
     UnknownLoc,
 )
 from xdsl.ir import Attribute, Operation
+
+_LONGEST_NAME = 40
 
 
 @lru_cache(maxsize=1 << 12)
@@ -56,3 +59,11 @@ def locate(op: Operation) -> str:
     """Name an op for a message, as in `%y = qhpi.op at loc("3:conv_2d_0")`."""
     named = "".join(f"%{result.name_hint} = " for result in op.results[:1] if result.name_hint)
     return named + op.name + ("" if isinstance(op.location, UnknownLoc) else f" at {op.location}")
+
+
+@lru_cache(maxsize=1 << 12)
+def value_name(text: str) -> str | None:
+    """Make an SSA name of a tensor's. xDSL would drop a last `_3`, so that becomes `.3`."""
+    words = re.sub(r"[^\w.]+", "_", text.partition(";")[0], flags=re.ASCII)[-_LONGEST_NAME:]
+    name = re.sub(r"_(\d+)$", r".\1", words.strip("_."))
+    return f"_{name}" if name[:1].isdigit() else name or None

@@ -1,15 +1,18 @@
 """The `qhpi` dialect: an open set of `package::Op` operations over quantized tensors.
 
-%y = qhpi.op "acme::Swish" (%x) {nodes = [3]} : !qhpi.tensor<1x8x8x32xquint8, 128, 0.05>
+%y = qhpi.op "q::QNN_Add"(%a, b %b) : !qhpi.tensor<1x8x8x32xquint8, 128, 0.05> loc("3:add")
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, cast
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
-from xdsl.ir import Data, Dialect, SSAValue, TypeAttribute
+from xdsl.dialects.builtin import I64, ArrayAttr, DenseArrayBase, IntegerAttr, StringAttr, i64
+from xdsl.ir import Attribute, Dialect, Operation, SSAValue
 from xdsl.irdl import (
-    irdl_attr_definition,
+    IRDLOperation,
     irdl_op_definition,
     operand_def,
     opt_prop_def,
@@ -20,234 +23,179 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.parser import AttrParser
-from xdsl.printer import Printer
 from xdsl.traits import IsolatedFromAbove, IsTerminator, Pure
 from xdsl.utils.exceptions import VerifyException
 
-from qcompiler.dialects.constants import ConstantAttr
-from qcompiler.dialects.literals import LiteralAttr, parse_literal, print_literal
-from qcompiler.dialects.syntax import LiteralOp, verify_definition_order
-from qcompiler.qhpi import (
-    AnyLayout,
-    ChunkedLayout,
-    ElementType,
-    Layout,
-    MemLoc,
-    OutputDef,
-    QuantParameters,
-    Shape,
+from qcompiler.dialects.attributes import (
+    BoxAttr,
+    PackagesAttr,
+    SourceRegionsAttr,
+    TensorType,
+    format_of,
+    indices,
+    shape_of,
+    string,
+    verify_inside,
 )
-from qcompiler.qhpi.package import Registry
+from qcompiler.dialects.constants import ConstantAttr
+from qcompiler.dialects.directives import Each, Values
+from qcompiler.dialects.literals import LiteralAttr
+from qcompiler.dialects.locations import locate, nodes_of
+from qcompiler.dialects.verify import verify_definition_order
+from qcompiler.qhpi import DEFAULT_PACKAGE, AnyLayout, Kernel, Layout, OpInfo, OutputDef
+from qcompiler.qhpi.layouts import layout_name
 
-_MEMORIES = {"tcm": MemLoc.TCM_ONLY, "ddr": MemLoc.DDR_ONLY}
-
-
-class TensorFormat(NamedTuple):
-    """ANY and DDR_OR_TCM stand for a layout and a memory that are not chosen yet."""
-
-    definition: OutputDef
-    layout: AnyLayout = Layout.ANY
-    memory: MemLoc = MemLoc.DDR_OR_TCM
-
-
-@irdl_attr_definition
-class TensorType(Data[TensorFormat], TypeAttribute):
-    """`<1x8x8x32xquint8, 128, 0.05 as crouton_8 in tcm>`, with zero offset and step size."""
-
-    name = "qhpi.tensor"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> TensorFormat:
-        with parser.in_angle_brackets():
-            shape = tuple(parser.parse_dimension_list())
-            if shape:
-                parser.parse_shape_delimiter()
-            element = _parse_word(parser, _by_word(ElementType))
-            quant = []
-            while parser.parse_optional_punctuation(","):
-                quant.append(parse_literal(parser))
-            spec = TensorFormat(OutputDef(element, shape, QuantParameters(*quant)))
-            if parser.parse_optional_keyword("as"):
-                if parser.parse_optional_keyword("custom"):
-                    spec = spec._replace(layout=ChunkedLayout(len(shape), parse_literal(parser)))
-                else:
-                    spec = spec._replace(layout=_parse_word(parser, _by_word(Layout)))
-            if parser.parse_optional_keyword("in"):
-                spec = spec._replace(memory=_parse_word(parser, _MEMORIES))
-        return spec
-
-    def print_parameter(self, printer: Printer) -> None:
-        (element, shape, quant), layout, memory = self.data
-        with printer.in_angle_brackets():
-            printer.print_string("".join(f"{size}x" for size in shape) + element.name.lower())
-            for item in quant if quant != QuantParameters() else ():
-                printer.print_string(", ")
-                print_literal(printer, item)
-            if isinstance(layout, ChunkedLayout):
-                printer.print_string(" as custom ")
-                print_literal(printer, layout.dim_info)
-            elif layout != Layout.ANY:
-                printer.print_string(f" as {layout.name.lower()}")
-            if memory != MemLoc.DDR_OR_TCM:
-                printer.print_string(" in tcm" if memory == MemLoc.TCM_ONLY else " in ddr")
-
-    def verify(self) -> None:
-        if min(self.data.definition.shape, default=0) < 0:
-            raise VerifyException("a tensor's sizes must be known")
+REGIONS = "(`regions` `` $source_regions^)?"
+RESULT = "attr-dict `:` type($result)"
 
 
-def _by_word(enumeration: type[ElementType] | type[Layout]) -> dict[str, Any]:
-    return {member.name.lower(): member for member in enumeration}
+class PartitionOp(IRDLOperation):
+    """One partition. `inputs` and `outputs` are the source tensors at its edges."""
 
+    subgraph = prop_def(IntegerAttr[I64])
+    partition = prop_def(IntegerAttr[I64])
+    inputs = prop_def(DenseArrayBase[I64])
+    outputs = prop_def(DenseArrayBase[I64])
+    body = region_def("single_block")
+    assembly_format = (
+        "`subgraph` $subgraph `partition` $partition `inputs` $inputs `outputs` $outputs "
+        "attr-dict-with-keyword $body"
+    )
 
-def _parse_word(parser: AttrParser, choices: dict[str, Any]) -> Any:
-    word = parser.parse_identifier()
-    if word not in choices:
-        parser.raise_error(f"expected one of {', '.join(choices)}")
-    return choices[word]
+    @property
+    def edges(self) -> dict[str, Any]:
+        return {
+            "subgraph": self.subgraph.value.data,
+            "partition": self.partition.value.data,
+            "inputs": self.inputs.get_values(),
+            "outputs": self.outputs.get_values(),
+        }
 
+    @staticmethod
+    def properties_of(edges: dict[str, Any]) -> dict[str, Attribute]:
+        return {
+            **{name: IntegerAttr(edges[name], i64) for name in ("subgraph", "partition")},
+            **{name: indices(edges[name]) for name in ("inputs", "outputs")},
+        }
 
-def spec_of(value: SSAValue) -> TensorFormat:
-    return cast(TensorType, value.type).data
-
-
-@dataclass(frozen=True)
-class Packages:
-    """Text holds only the names: whoever parses it hands the packages over again."""
-
-    names: tuple[str, ...]
-    registry: Registry | None = field(default=None, compare=False, repr=False)
-
-
-@irdl_attr_definition
-class PackagesAttr(Data[Packages]):
-    name = "qhpi.packages"
-
-    @classmethod
-    def parse_parameter(cls, parser: AttrParser) -> Packages:
-        with parser.in_angle_brackets():
-            return Packages(parse_literal(parser))
-
-    def print_parameter(self, printer: Printer) -> None:
-        with printer.in_angle_brackets():
-            print_literal(printer, self.data.names)
+    def verify_body(self, inputs: int, outputs: int) -> None:
+        verify_definition_order(self.body.block)
+        for op in self.body.ops:
+            if op.dialect_name() != self.dialect_name() and not isinstance(op, NoteOp):
+                raise VerifyException(f"it cannot hold {locate(op)}")
+        if (inputs, outputs) != (len(self.inputs), len(self.outputs)):
+            raise VerifyException(f"its body has {inputs} inputs and {outputs} outputs")
 
 
 @irdl_op_definition
-class GraphOp(LiteralOp):
-    """One partition. `inputs` and `outputs` are the source tensors at its edges."""
-
+class GraphOp(PartitionOp):
     name = "qhpi.graph"
-    HEAD: ClassVar[tuple[str, ...]] = ("subgraph", "partition")
-    subgraph = prop_def(LiteralAttr)
-    partition = prop_def(LiteralAttr)
-    inputs = prop_def(LiteralAttr)
-    outputs = prop_def(LiteralAttr)
-    body = region_def("single_block")
     traits = traits_def(IsolatedFromAbove())
 
     def verify_(self) -> None:
-        verify_definition_order(self.body.block)
+        block = self.body.block
+        if not isinstance(block.last_op, ReturnOp):
+            raise VerifyException("it must end in qhpi.return")
+        if not all(isinstance(argument.type, TensorType) for argument in block.args):
+            raise VerifyException("its inputs must have the type !qhpi.tensor")
+        self.verify_body(len(block.args), len(block.last_op.operands))
 
 
 @irdl_op_definition
-class NoteOp(LiteralOp):
+class NoteOp(IRDLOperation):
     """What a stage decided about a source node."""
 
     name = "qhpi.note"
-    HEAD: ClassVar[tuple[str, ...]] = ("node", "stage", "text")
-    node = prop_def(LiteralAttr)
-    stage = prop_def(LiteralAttr)
-    text = prop_def(LiteralAttr)
+    node = prop_def(IntegerAttr[I64])
+    stage = prop_def(StringAttr)
+    text = prop_def(StringAttr)
+    assembly_format = "`node` $node $stage $text attr-dict"
 
 
 @irdl_op_definition
-class ConstantOp(LiteralOp):
+class ConstantOp(IRDLOperation):
     """Its data is in row-major order, whatever layout it will be packed into."""
 
     name = "qhpi.constant"
-    HEAD: ClassVar[tuple[str, ...]] = ("data",)
-    data = prop_def(LiteralAttr)
+    data = prop_def(ConstantAttr)
     result = result_def(TensorType)
     traits = traits_def(Pure())
+    assembly_format = f"$data {RESULT}"
+
+    def verify_(self) -> None:
+        verify_constant(self.data, self.result)
 
 
 @irdl_op_definition
-class ShapeOp(LiteralOp):
+class ShapeOp(IRDLOperation):
     name = "qhpi.shape"
     result = result_def(TensorType)
     traits = traits_def(Pure())
+    assembly_format = RESULT
 
 
 @irdl_op_definition
-class ErrorOp(LiteralOp):
-    """A package's error marker, which no valid graph holds."""
-
-    name = "qhpi.error"
-    HEAD: ClassVar[tuple[str, ...]] = ("description",)
-    description = prop_def(LiteralAttr)
-    result = result_def(TensorType)
-
-    def verify_(self) -> None:
-        raise VerifyException(self.field("description"))
-
-
-@irdl_op_definition
-class SliceOp(LiteralOp):
+class SliceOp(IRDLOperation):
     name = "qhpi.slice"
-    HEAD: ClassVar[tuple[str, ...]] = ("start",)
-    start = prop_def(LiteralAttr)
-    holds = opt_prop_def(LiteralAttr)
+    start = prop_def(DenseArrayBase[I64])
+    source_regions = opt_prop_def(SourceRegionsAttr)
     source = operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
+    custom_directives = (Values,)
+    assembly_format = f"custom<Values>($source, type($source)) `at` $start {REGIONS} {RESULT}"
 
     def verify_(self) -> None:
-        _verify_box(self.field("start"), _shape(self.result), _shape(self.source))
+        _verify_moves(self)
+        verify_inside(self.start.get_values(), shape_of(self.result), shape_of(self.source))
 
 
 @irdl_op_definition
-class ConcatOp(LiteralOp):
+class ConcatOp(IRDLOperation):
     name = "qhpi.concat"
-    HEAD: ClassVar[tuple[str, ...]] = ("axis",)
-    axis = prop_def(LiteralAttr)
-    holds = opt_prop_def(LiteralAttr)
+    axis = prop_def(IntegerAttr[I64])
+    source_regions = opt_prop_def(SourceRegionsAttr)
     parts = var_operand_def(TensorType)
     result = result_def(TensorType)
     traits = traits_def(Pure())
+    custom_directives = (Values,)
+    assembly_format = f"custom<Values>($parts, type($parts)) `axis` $axis {REGIONS} {RESULT}"
 
     def verify_(self) -> None:
-        axis, whole = self.field("axis"), _shape(self.result)
-        shapes = [_shape(part) for part in self.parts]
+        _verify_moves(self)
+        axis, whole = self.axis.value.data, shape_of(self.result)
+        shapes = [shape_of(part) for part in self.parts]
         if (
             not 0 <= axis < len(whole)
+            or any(len(shape) != len(whole) for shape in shapes)
             or any(s[:axis] + s[axis + 1 :] != whole[:axis] + whole[axis + 1 :] for s in shapes)
             or sum(shape[axis] for shape in shapes) != whole[axis]
         ):
             raise VerifyException(f"{shapes} do not join into {whole} along axis {axis}")
 
 
-class _BoxesOp(LiteralOp):
-    """Its result is made of one box of each operand: (source start, target start, extent)."""
+class BoxesOp(IRDLOperation):
+    """Its result is made of one box of each operand."""
 
-    boxes = prop_def(LiteralAttr)
-    pieces = var_operand_def(TensorType)
+    boxes = prop_def(ArrayAttr[BoxAttr])
+    tiles = var_operand_def(TensorType)
     result = result_def(TensorType)
+    custom_directives = (Each,)
+    assembly_format = f"custom<Each>($tiles, type($tiles), $boxes) {RESULT}"
 
     def verify_(self) -> None:
-        boxes, whole = self.field("boxes"), _shape(self.result)
-        if len(boxes) != len(self.pieces):
+        _verify_moves(self)
+        boxes, whole = [box.data for box in self.boxes], shape_of(self.result)
+        if len(boxes) != len(self.tiles):
             raise VerifyException("every operand needs a box")
-        for piece, (source_start, target_start, extent) in zip(self.pieces, boxes, strict=True):
-            _verify_box(source_start, extent, _shape(piece))
-            _verify_box(target_start, extent, whole)
-        if sum(math.prod(extent) for _, _, extent in boxes) != math.prod(whole):
+        for tile, box in zip(self.tiles, boxes, strict=True):
+            box.verify(shape_of(tile), whole)
+        if sum(math.prod(box.extent) for box in boxes) != math.prod(whole):
             raise VerifyException(f"the boxes do not cover {whole}")
 
 
 @irdl_op_definition
-class ViewOp(_BoxesOp):
+class ViewOp(BoxesOp):
     """Reads tiles where they lie."""
 
     name = "qhpi.view"
@@ -255,64 +203,135 @@ class ViewOp(_BoxesOp):
 
 
 @irdl_op_definition
-class CopyOp(_BoxesOp):
+class CopyOp(BoxesOp):
     """Gathers tiles into a new buffer, in its result's layout and memory."""
 
     name = "qhpi.copy"
-    nodes = prop_def(LiteralAttr)
     traits = traits_def(Pure())
 
 
 @irdl_op_definition
-class PackageOp(LiteralOp):
+class PackageOp(IRDLOperation):
     """An op of a package. Its parameters are trailing constant inputs."""
 
     name = "qhpi.op"
-    HEAD: ClassVar[tuple[str, ...]] = ("op",)
-    op = prop_def(LiteralAttr)
-    nodes = prop_def(LiteralAttr)
-    """The source nodes that it works for, the chief one first."""
-    holds = opt_prop_def(LiteralAttr)
-    """For each result, the (source tensor, start) of whatever it is a part of."""
-    prefers = opt_prop_def(LiteralAttr)
-    """The position of a kernel with the layouts that were chosen for it."""
-    kernel = opt_prop_def(LiteralAttr)
-    """The position of its kernel."""
+    op = prop_def(StringAttr)
+    labels = opt_prop_def(ArrayAttr[StringAttr])
+    """For each input, its name in the op's `OpInfo`, or nothing."""
+    prefers = opt_prop_def(StringAttr)
+    """A kernel with the layouts that were chosen for it."""
+    kernel = opt_prop_def(StringAttr)
+    source_regions = opt_prop_def(SourceRegionsAttr)
     inputs = var_operand_def(TensorType)
     outputs = var_result_def(TensorType)
     traits = traits_def(Pure())
+    custom_directives = (Each,)
+    assembly_format = (
+        "$op custom<Each>($inputs, type($inputs), $labels) (`prefers` $prefers^)? "
+        f"(`kernel` $kernel^)? {REGIONS} attr-dict `:` type($outputs)"
+    )
+
+    def field(self, name: str) -> Any:
+        """Return "op", "kernel" or "prefers" as a string, or "nodes" as a tuple of indices."""
+        if name == "nodes":
+            return nodes_of(self.location)
+        return getattr(self.properties.get(name), "data", None)
 
     def verify_(self) -> None:
-        if "::" not in self.field("op"):
-            raise VerifyException(f"{self.field('op')!r} is not of the form package::Op")
-        specs = map(spec_of, (*self.operands, *self.results))
-        if self.kernel is not None and any(spec.layout == Layout.ANY for spec in specs):
+        inputs, outputs = ([*map(format_of, side)] for side in (self.inputs, self.outputs))
+        if not outputs or not all(own.definition.nbytes for own in outputs):
+            raise VerifyException("it needs results, and each of them needs elements")
+        if self.source_regions:
+            self.source_regions.verify_for(self.outputs)
+        if self.kernel and any(own.layout == Layout.ANY for own in inputs + outputs):
             raise VerifyException("an op with a kernel needs a layout for every operand")
+        info = verify_call(self, self.op.data, self.labels, len(inputs))
+        if not (info and (chosen := self.kernel or self.prefers)):
+            return
+        if chosen.data not in (names := kernel_names(info)):
+            raise VerifyException(f"{self.op.data} has no kernel {chosen}")
+        kernel = info.kernels[names.index(chosen.data)]
+        definitions = [own.definition for own in outputs]
+        if problem := kernel.mismatch(definitions, [own.definition for own in inputs]):
+            raise VerifyException(f"the kernel {chosen} does not match: {problem}")
+        for own, given in zip(outputs, result_layouts(kernel, definitions), strict=True):
+            if own.layout not in (given, Layout.ANY):
+                layouts = f"{layout_name(given)}, not {layout_name(own.layout)}"
+                raise VerifyException(f"the kernel {chosen} gives {layouts}")
 
 
 @irdl_op_definition
-class ReturnOp(LiteralOp):
+class ReturnOp(IRDLOperation):
     name = "qhpi.return"
     outputs = var_operand_def(TensorType)
     traits = traits_def(IsTerminator())
+    custom_directives = (Values,)
+    assembly_format = "custom<Values>($outputs, type($outputs)) attr-dict"
 
 
-def _shape(value: SSAValue) -> Shape:
-    return spec_of(value).definition.shape
+@lru_cache(maxsize=1 << 10)
+def kernel_names(info: OpInfo) -> list[str]:
+    """Built-in kernels for different layouts share a name, so the later ones are numbered."""
+    seen, names = Counter[str](), []
+    for kernel in info.kernels:
+        seen[name := kernel.name] += 1
+        names.append(f"{name}#{seen[name]}" if seen[name] > 1 else name)
+    return names
 
 
-def _verify_box(start: Shape, extent: Shape, whole: Shape) -> None:
-    if not len(start) == len(extent) == len(whole) or any(
-        not 0 <= at <= size - length for at, length, size in zip(start, extent, whole, strict=True)
+def result_layouts(kernel: Kernel, results: Sequence[OutputDef]) -> list[AnyLayout]:
+    signatures = kernel.output_signatures(len(results))
+    return [own.layout_for(result) for own, result in zip(signatures, results, strict=True)]
+
+
+@lru_cache(maxsize=1 << 10)
+def labels_for(info: OpInfo, count: int) -> ArrayAttr[StringAttr]:
+    """The first input needs no label, nor does one that repeats the name before it."""
+    names = info.input_names.of(count) if info.input_names else [""] * count
+    return ArrayAttr(string(n if at and n != names[at - 1] else "") for at, n in enumerate(names))
+
+
+def verify_call(
+    op: Operation, name: str, labels: ArrayAttr[StringAttr] | None, count: int
+) -> OpInfo | None:
+    """Hold a use of a package's op against its `OpInfo`, which stock tools have only for `q`."""
+    from qcompiler.ops import builtin_package
+
+    if "::" not in name:
+        raise VerifyException(f"{name!r} is not of the form package::Op")
+    packages = getattr(op.get_toplevel_object(), "attributes", {}).get("qhpi.packages")
+    registry = packages.data.registry if isinstance(packages, PackagesAttr) else None
+    if registry is None and not name.startswith(f"{DEFAULT_PACKAGE}::"):
+        return None
+    if (info := (registry or builtin_package()).ops.get(name)) is None:
+        raise VerifyException(f"no package offers an op called {name!r}")
+    if names := info.input_names:
+        if objection := names.objection(count):
+            raise VerifyException(f"{name} {objection}")
+        for at, (label, own) in enumerate(zip(labels or (), names.of(count), strict=False)):
+            if label.data not in ("", own):
+                raise VerifyException(f"input {at} of {name} is `{own}`, not `{label.data}`")
+    return info
+
+
+def verify_constant(data: ConstantAttr, result: SSAValue) -> None:
+    values, definition = data.data.values, format_of(result).definition
+    if not definition.type.size or (values.dtype, values.size) != (
+        definition.type.dtype,
+        definition.size,
     ):
-        raise VerifyException(f"{list(extent)} at {list(start)} does not fit in {list(whole)}")
+        raise VerifyException(f"{values.size} values of {values.dtype} are no {result.type}")
+
+
+def _verify_moves(op: Operation) -> None:
+    if len({format_of(value).definition.type for value in (*op.operands, *op.results)}) > 1:
+        raise VerifyException("it cannot change the element type")
+    if isinstance(regions := op.properties.get("source_regions"), SourceRegionsAttr):
+        regions.verify_for(op.results)
 
 
 QHPI = Dialect(
     "qhpi",
-    [
-        *(GraphOp, NoteOp, ConstantOp, ShapeOp, ErrorOp, SliceOp, ConcatOp),
-        *(ViewOp, CopyOp, PackageOp, ReturnOp),
-    ],
-    [TensorType, ConstantAttr, LiteralAttr, PackagesAttr],
+    [GraphOp, NoteOp, ConstantOp, ShapeOp, SliceOp, ConcatOp, ViewOp, CopyOp, PackageOp, ReturnOp],
+    [TensorType, BoxAttr, SourceRegionsAttr, ConstantAttr, PackagesAttr, LiteralAttr],
 )

@@ -11,7 +11,6 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import IRDLOperation
 from xdsl.parser import Parser
 from xdsl.printer import Printer
-from xdsl.utils.exceptions import VerifyException
 
 from qcompiler.dialects.literals import (
     LiteralAttr,
@@ -19,6 +18,7 @@ from qcompiler.dialects.literals import (
     parse_optional_mapping,
     print_literal,
 )
+from qcompiler.dialects.verify import verify_definition_order as verify_definition_order
 
 
 class LiteralOp(IRDLOperation):
@@ -93,12 +93,3 @@ def _parse_operand(parser: Parser) -> SSAValue:
     if operand.index >= len(values):
         parser.raise_error("this value is not defined before its use", operand.span)
     return values[operand.index]
-
-
-def verify_definition_order(block: Block) -> None:
-    """Refuse a use before its definition, which xDSL's own verifier accepts."""
-    defined: set[SSAValue] = set(block.args)
-    for op in block.ops:
-        if not defined.issuperset(op.operands):
-            raise VerifyException(f"{op.name} uses a value that is defined after it")
-        defined.update(op.results)

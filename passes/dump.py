@@ -1,27 +1,87 @@
-"""Writes the IR after each stage to a folder, with the weights beside the text."""
+"""IR as text, with the weights in a folder beside it."""
 
 import io
 import os
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.context import Context
+from xdsl.dialects.builtin import Builtin, ModuleOp, UnknownLoc
+from xdsl.ir import Operation
+from xdsl.parser import Parser
+from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant, WeightsPrinter
+from qcompiler.errors import ModelError
 from qcompiler.files import make_folder, write_atomically
+from qcompiler.universe import UNIVERSE
 
 
-def print_module(module: ModuleOp, locations: bool = False) -> tuple[str, dict[str, Constant]]:
+class IRPrinter(WeightsPrinter):
+    """Prints each location that is known, since the source nodes are in it."""
+
+    def print_op(self, op: Operation) -> None:
+        outer, self.print_debuginfo = self.print_debuginfo, not isinstance(op.location, UnknownLoc)
+        super().print_op(op)
+        self.print_debuginfo = outer
+
+    def print_string(self, text: str, *, indent: int | None = None) -> None:
+        """xDSL's own keeps count of columns, which takes a third of the time."""
+        if "\n" in text:
+            super().print_string(text, indent=indent)
+        else:
+            self._write(text)
+
+
+class _PlacingParser(Parser):
+    @cached_property
+    def places(self) -> dict[Operation, int]:
+        return {}
+
+    def parse_operation(self) -> Operation:
+        start, op = self.pos, super().parse_operation()
+        self.places[op] = start
+        return op
+
+
+def ir_context() -> Context:
+    context = Context()
+    context.load_dialect(Builtin)
+    for name, dialect in UNIVERSE.all_dialects.items():
+        context.register_dialect(name, dialect)
+    return context
+
+
+def read_module(path: str | os.PathLike[str]) -> tuple[ModuleOp, Callable[[Operation], str]]:
+    """Parse a file. Return its module, not yet verified, and what gives an op's `file:line: `."""
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
+    parser = _PlacingParser(ir_context(), text, os.fspath(path))
+
+    def place(position: int | None) -> str:
+        return "" if position is None else f"{path}:{len(text[: position + 1].splitlines())}: "
+
+    try:
+        return parser.parse_module(), lambda op: place(parser.places.get(op))
+    except ParseError as error:
+        raise ModelError(str(error).strip()) from error
+    except (DiagnosticException, ValueError, RecursionError) as error:
+        raise ModelError(f"{place(parser.pos)}{error.args[0]}") from error
+
+
+def print_module(module: ModuleOp) -> tuple[str, dict[str, Constant]]:
     """Return a module's text, and the constants that it names by key."""
-    text = io.StringIO()
-    printer = WeightsPrinter(stream=text, print_debuginfo=locations)
+    printer = IRPrinter(stream=(text := io.StringIO()))
     printer.print_op(module)
     return text.getvalue() + "\n", printer.weights
 
 
-def write_module(module: ModuleOp, path: Path, locations: bool = False) -> None:
-    text, weights = print_module(module, locations)
+def write_module(module: ModuleOp, path: Path) -> None:
+    text, weights = print_module(module)
     for key, constant in weights.items():
         if not (file := path.parent / WEIGHTS_FOLDER / f"{key}.npy").exists():
             make_folder(file.parent)

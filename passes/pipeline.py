@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
-from xdsl.utils.exceptions import VerifyException
 
+from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import (
     DoesNotFitError,
     NoKernelError,
@@ -25,7 +25,7 @@ from qcompiler.passes.htp.search import Strategy, search
 from qcompiler.passes.htp.stages import ValidatePass
 from qcompiler.passes.htp.validate import validate
 from qcompiler.passes.lowering.lower import LowerPass
-from qcompiler.passes.qhpi.graph.ir import EDGES, graphs
+from qcompiler.passes.qhpi.graph.ir import graphs
 from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
@@ -123,7 +123,7 @@ class Pipeline:
                     _apply_to_each(module, [strategy[position] for _, strategy, _ in found])
                 self._after(stage.name, module)
             self._apply(ValidatePass(), module)
-            planned = [({n: op.field(n) for n in EDGES}, placed) for op, placed in programs(module)]
+            planned = [(op.edges, placed) for op, placed in programs(module)]
         else:
             planned = [(edges, placed) for edges, _, placed in found]
         with self._timer(ValidatePass.name):
@@ -144,11 +144,8 @@ class Pipeline:
             self._show(extra.name, module, is_suspect=True)
 
     def _show(self, name: str, module: ModuleOp, is_suspect: bool = False) -> None:
-        if self.watch or is_suspect:
-            try:
-                module.verify()
-            except VerifyException as error:
-                raise PlanError(f"the IR is invalid after {name}: {error.args[0]}") from None
+        if (self.watch or is_suspect) and (problem := problem_in(module)):
+            raise PlanError(f"the IR is invalid after {name}: {problem}")
         if self.watch:
             self.watch(name, module)
 

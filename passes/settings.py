@@ -3,10 +3,22 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from xdsl.dialects.builtin import ModuleOp
+from msgspec import ValidationError, convert
+from xdsl.dialects.builtin import (
+    ArrayAttr,
+    DictionaryAttr,
+    FloatAttr,
+    IntegerAttr,
+    ModuleOp,
+    StringAttr,
+    UnitAttr,
+    f64,
+    i1,
+    i64,
+)
+from xdsl.ir import Attribute
 
-from qcompiler.dialects.literals import LiteralAttr
-from qcompiler.dialects.qhpi import Packages, PackagesAttr
+from qcompiler.dialects.attributes import Packages, PackagesAttr
 from qcompiler.errors import OptionError
 from qcompiler.limits import MAX_TENSOR_BYTES
 from qcompiler.qhpi import Machine
@@ -49,16 +61,20 @@ class Settings(NamedTuple):
 
 
 def configure(module: ModuleOp, settings: Settings, registry: Registry) -> None:
-    fields: dict[str, Any] = settings._asdict() | {"machine": settings.machine._asdict()}
-    module.attributes["qhpi.settings"] = LiteralAttr(fields)
+    fields = settings._asdict() | {"machine": settings.machine._asdict()}
+    module.attributes["qhpi.settings"] = _attribute(fields)
     module.attributes["qhpi.packages"] = PackagesAttr(Packages(tuple(registry.packages), registry))
 
 
 def settings_of(module: ModuleOp) -> Settings | None:
     attribute = module.attributes.get("qhpi.settings")
-    if not isinstance(attribute, LiteralAttr):
+    if attribute is None:
         return None
-    return Settings(**attribute.data | {"machine": Machine(**attribute.data["machine"])})
+    try:
+        fields = _plain(attribute)
+        return convert(Settings(**fields | {"machine": Machine(**fields["machine"])}), Settings)
+    except (KeyError, TypeError, ValidationError) as error:
+        raise OptionError(f"the module's qhpi.settings are invalid: {error}") from None
 
 
 def configuration(module: ModuleOp) -> tuple[Settings, Registry]:
@@ -66,3 +82,29 @@ def configuration(module: ModuleOp) -> tuple[Settings, Registry]:
     if settings is None or not isinstance(packages, PackagesAttr) or not packages.data.registry:
         raise OptionError("this pass needs a target and op packages: run it with qcompiler-opt")
     return settings, packages.data.registry
+
+
+def _attribute(value: Any) -> Attribute:
+    match value:
+        case None:
+            return UnitAttr()
+        case int():
+            return IntegerAttr(int(value), i1 if isinstance(value, bool) else i64)
+        case float():
+            return FloatAttr(value, f64)
+        case str():
+            return StringAttr(value)
+        case Mapping():
+            return DictionaryAttr({key: _attribute(item) for key, item in value.items()})
+    return ArrayAttr(map(_attribute, value))
+
+
+def _plain(attribute: Any) -> Any:
+    match attribute:
+        case IntegerAttr() | FloatAttr():
+            return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
+        case DictionaryAttr():
+            return {key: _plain(item) for key, item in attribute.data.items()}
+        case ArrayAttr():
+            return tuple(map(_plain, attribute.data))
+    return getattr(attribute, "data", None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
@@ -28,7 +28,7 @@ class PlacePass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for graph_op, graph in graphs(op):
             placed = place(graph, steps_of(graph), self.headroom)
-            Rewriter.replace_op(graph_op, write_program(placed, graph.edges))
+            Rewriter.replace_op(graph_op, write_program(placed, graph))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class SchedulePass(ModulePass):
             tasks = [task for task in program_op.body.ops if isinstance(task, htp.TaskOp)]
             program, _ = schedule(placed.program, self.by_path)
             for queued, index in enumerate(program.issue_order):
-                tasks[index].set_field("queued", queued)
+                tasks[index].queued = IntegerAttr(queued, i64)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """Runs the packages' rewrites: early ones on whole ops, and late ones on tiles.
 
-    %p = qhpi.op "q::QNN_Pad" (%x, ...) {nodes = [0]}
-    %y = qhpi.op "q::QNN_Conv2d" (%p, ...) {nodes = [1]}
+    %p = qhpi.op "q::QNN_Pad"(%x, ...) loc("0:p")
+    %y = qhpi.op "q::QNN_Conv2d"(%p, ...) loc("1:y")
 becomes
-    %y = qhpi.op "q::HmxConv" (%x, ...) {nodes = [1, 0]}
+    %y = qhpi.op "q::HmxConv"(%x, ...) loc(fused["1:y", "0:p"])
 """
 
 from dataclasses import dataclass
-from itertools import chain
 
 from qcompiler.passes.qhpi.graph.callbacks import build, check_results, failure
 from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import Node, Value, walk
+from qcompiler.passes.qhpi.graph.provenance import merged
 from qcompiler.passes.qhpi.tiling.grid import Resolver
 
 _MOST_REWRITES = 64
@@ -93,8 +93,7 @@ def _replace(op: Node, results: list[Value], live: set[Node], stage: str) -> lis
     for node in new_ops:
         # An op that absorbs its consumer, as a convolution does a RELU, stays primary.
         primaries = [other for other in absorbed if other.kind == node.kind != op.kind]
-        sources = chain.from_iterable(other.sources for other in (*primaries, op, *absorbed))
-        node.sources = tuple(dict.fromkeys(sources))
+        node.sources = merged([other.sources for other in (*primaries, op, *absorbed)], op.sources)
     made = " + ".join(dict.fromkeys(node.kind for node in new_ops)) or "nothing"
     op.graph.note(op.sources, stage, f"{op.kind} became {made}")
     for other in absorbed:

@@ -6,24 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import Builtin, ModuleOp
-from xdsl.parser import Parser
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass, PassPipeline
 from xdsl.universe import Universe
-from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.exceptions import ParseError
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, is_model
 from qcompiler.cli.program import guarded
 from qcompiler.compiling.driver import read_resized, settings_for
 from qcompiler.compiling.options import CompileOptions
+from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import ModelError, OptionError
-from qcompiler.passes.dump import print_module, write_module
+from qcompiler.passes.dump import ir_context, print_module, read_module, write_module
 from qcompiler.passes.pipeline import PASSES
 from qcompiler.passes.settings import configure, settings_of
 from qcompiler.running.packages import registry_of
 from qcompiler.tflite.tfl import import_model
-from qcompiler.universe import UNIVERSE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,7 +41,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--through", choices=names, metavar="PASS", help="first run all up to this one"
     )
     parser.add_argument("-o", "--output", metavar="FILE", help="write it there, weights beside it")
-    parser.add_argument("--print-debuginfo", action="store_true", help="print locations too")
     add_compile_flags(parser, ("optimization", "strict", "cache_dir", "model_token", "dump_ir"))
     parsed = parser.parse_args(arguments)
     count = names.index(parsed.through) + 1 if parsed.through else 0
@@ -51,44 +48,33 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, first: Sequence[ModulePass]) -> None:
-    context = Context()
-    context.load_dialect(Builtin)
-    for dialect in UNIVERSE.all_dialects.values():
-        context.load_dialect(dialect())
     try:
         chosen = PassPipeline.parse_spec(Universe.get_multiverse().all_passes, arguments.pipeline)
     except (ValueError, TypeError, ParseError) as error:
         raise OptionError(f"cannot run the passes {arguments.pipeline!r}: {error}") from error
-    try:
-        module = _read(arguments.input, context, compile_keywords(arguments))
-        module.verify()
-        for stage in (*first, *chosen.passes):
-            stage.apply(context, module)
-            module.verify()
-    except ParseError as error:
-        raise ModelError(str(error).strip()) from error
-    except DiagnosticException as error:  # Its notes hold the whole module.
-        raise ModelError(f"the IR is invalid: {error.args[0]}") from error
+    module = _read(arguments.input, compile_keywords(arguments))
+    for stage in (*first, *chosen.passes):
+        stage.apply(ir_context(), module)
+        if problem := problem_in(module):
+            raise ModelError(f"the IR is invalid after {stage.name}: {problem}")
     if arguments.output:
-        write_module(module, Path(arguments.output), arguments.print_debuginfo)
+        write_module(module, Path(arguments.output))
     else:
-        sys.stdout.write(print_module(module, arguments.print_debuginfo)[0])
+        sys.stdout.write(print_module(module)[0])
 
 
-def _read(path: str, context: Context, keywords: dict[str, Any]) -> ModuleOp:
+def _read(path: str, keywords: dict[str, Any]) -> ModuleOp:
     """Read a file, and give it the op packages and, if it has none, the settings."""
     options = CompileOptions(**keywords)
     registry = registry_of(options.op_packages)
     if is_model(path):
-        module = import_model(read_resized(path, options, registry))
+        module, place = import_model(read_resized(path, options, registry)), None
     else:
-        try:
-            text = Path(path).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
-        module = Parser(context, text, path).parse_module()
+        module, place = read_module(path)
     kept = settings_of(module)
     if kept and keywords.keys() - {"op_packages"}:
         raise OptionError(f"{path} holds its own settings: edit its first line in place of flags")
     configure(module, kept or settings_for(options), registry)
+    if place and (problem := problem_in(module, place)):
+        raise ModelError(f"the IR is invalid: {problem}")
     return module

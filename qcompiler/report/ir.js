@@ -5,7 +5,7 @@ const LINE_HEIGHT = 18;
 const LINES_DRAWN = 60;
 const CONTEXT_LINES = 2;
 const TOKEN =
-  /(?<string>"(?:[^"\\]|\\.)*")|(?<value>[%^]\w+)|(?<type>![\w.]+(?:<[^>]*>)?)|(?<operation>\b[a-z]+\.[a-z_]+\b)|(?<digits>-?\b\d[\d.]*(?:e[-+]?\d+)?)/g;
+  /(?<string>"(?:[^"\\]|\\.)*")|(?<value>[%^][\w.$-]+)|(?<type>![\w.]+(?:<[^>]*>)?)|(?<operation>\b[a-z]+\.[a-z_]+\b)|(?<digits>-?\b\d[\d.]*(?:e[-+]?\d+)?)/g;
 
 function element(name, properties = {}, ...children) {
   const made = Object.assign(document.createElement(name), properties);
@@ -30,7 +30,7 @@ function highlighted(text) {
 
 // Lines are the same if they differ only in their values' numbers, wherever they stand.
 function withoutPartner(lines, others) {
-  const key = (line) => `${line.nodes[0]} ${line.text.replace(/%\w+/g, "%")}`;
+  const key = (line) => `${line.nodes[0]} ${line.text.replace(/%[\w.$-]+/g, "%")}`;
   const left = new Map();
   for (const own of others.map(key)) left.set(own, (left.get(own) ?? 0) + 1);
   return lines.map(key).map((own) => left.set(own, (left.get(own) ?? 0) - 1).get(own) < 0);

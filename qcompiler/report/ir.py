@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
-from xdsl.printer import Printer
 
 from qcompiler.dialects import qhpi, tfl
-from qcompiler.dialects.syntax import LiteralOp
+from qcompiler.dialects.locations import nodes_of
 from qcompiler.errors import OptionError
+from qcompiler.passes.dump import IRPrinter
 from qcompiler.report.markup import frame
 from qcompiler.report.page import ir_page
 
@@ -139,7 +139,7 @@ def packed(stages: Mapping[str, Sequence[Line]]) -> dict[str, Any]:
     return {"names": list(stages), "lines": lines}
 
 
-class _LinePrinter(Printer):
+class _LinePrinter(IRPrinter):
     @cached_property
     def positions(self) -> list[tuple[Operation, int]]:
         return []
@@ -149,19 +149,12 @@ class _LinePrinter(Printer):
         self.positions.append((op, self.stream.tell()))
         super().print_op(op)
 
-    def print_string(self, text: str, *, indent: int | None = None) -> None:
-        """xDSL's own keeps count of columns, which takes a third of the time."""
-        if "\n" in text:
-            super().print_string(text, indent=indent)
-        else:
-            self._write(text)
-
 
 def _sources(module: ModuleOp) -> dict[Operation, tuple[int, ...]]:
     """An op that names no nodes, such as a constant or a buffer, has those of its users."""
     found: dict[Operation, tuple[int, ...]] = {}
     for outer in module.ops:
-        if not isinstance(outer, LiteralOp) or outer.field("subgraph", outer.field("index")) != 0:
+        if _subgraph_of(outer) != 0:
             continue
         inherited: dict[object, dict[int, None]] = {}
         for op in reversed(list(outer.walk())[1:]):
@@ -171,10 +164,14 @@ def _sources(module: ModuleOp) -> dict[Operation, tuple[int, ...]]:
     return found
 
 
+def _subgraph_of(op: Operation) -> int | None:
+    if isinstance(op, qhpi.PartitionOp):
+        return op.subgraph.value.data
+    return op.field("index") if isinstance(op, tfl.SubgraphOp) else None
+
+
 def _own_nodes(op: Operation) -> tuple[int, ...]:
-    if isinstance(op, tfl.NodeOp | qhpi.NoteOp):
-        return (op.field("index", op.field("node")),)
-    return tuple(op.field("nodes", ())) if isinstance(op, LiteralOp) else ()
+    return (op.node.value.data,) if isinstance(op, qhpi.NoteOp) else nodes_of(op.location)
 
 
 def _missing(lines: list[Line], others: list[Line]) -> Iterator[Line]:
@@ -187,7 +184,7 @@ def _missing(lines: list[Line], others: list[Line]) -> Iterator[Line]:
 
 
 def _unnumbered(line: Line) -> tuple[str, tuple[int, ...]]:
-    return re.sub(r"%\w+", "%", line.text), line.nodes[:1]
+    return re.sub(r"%[\w.$-]+", "%", line.text), line.nodes[:1]
 
 
 def _node_set(nodes: Nodes) -> set[int]:

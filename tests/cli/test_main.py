@@ -91,7 +91,7 @@ def test_a_failure_is_one_message(blob, arguments, message, capsys):
 
 def test_opt_takes_a_model_through_a_pass(capsys):
     assert opt.main([EXAMPLE, "--through", "htp-schedule", "-p", "htp-validate"]) == 0
-    assert 'htp.launch "compute" "hmx"' in capsys.readouterr().out
+    assert 'htp.launch hmx "q::HmxConv"' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -1,43 +1,48 @@
-"""Reading a `qhpi.graph` into plain objects, and writing it back."""
+"""Reading a `qhpi.graph` into a working copy of plain objects, and writing it back."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from qcompiler.dialects import qhpi
-from qcompiler.dialects.constants import Constant
-from qcompiler.dialects.syntax import LiteralOp
-from qcompiler.errors import PackageError
+from qcompiler.dialects.attributes import (
+    BoxAttr,
+    SourceRegionsAttr,
+    format_of,
+    indices,
+    string,
+    tensor_type,
+)
+from qcompiler.dialects.constants import Constant, ConstantAttr
 from qcompiler.passes.qhpi.graph import nodes as kinds
 from qcompiler.passes.qhpi.graph.model import Graph
-from qcompiler.passes.qhpi.graph.nodes import Box, Node, Value
+from qcompiler.passes.qhpi.graph.nodes import Node, Value
+from qcompiler.passes.qhpi.graph.provenance import Sources, merged, name_of, stamped
 from qcompiler.passes.settings import configuration
-from qcompiler.qhpi import AnyLayout, MemLoc, OutputDef
+from qcompiler.qhpi import Layout
 from qcompiler.runtime.program import Note
 
-EDGES = ("subgraph", "partition", "inputs", "outputs")
-_KINDS: dict[type[LiteralOp], str] = {
-    qhpi.ConstantOp: kinds.CONSTANT,
-    qhpi.ShapeOp: kinds.SHAPE,
-    qhpi.SliceOp: kinds.SLICE,
-    qhpi.ConcatOp: kinds.CONCAT,
-    qhpi.ViewOp: kinds.VIEW,
-    qhpi.CopyOp: kinds.COPY,
-    qhpi.ReturnOp: kinds.RETURN,
+_OPS: dict[str, type[Operation]] = {
+    kinds.CONSTANT: qhpi.ConstantOp,
+    kinds.SHAPE: qhpi.ShapeOp,
+    kinds.SLICE: qhpi.SliceOp,
+    kinds.CONCAT: qhpi.ConcatOp,
+    kinds.VIEW: qhpi.ViewOp,
+    kinds.COPY: qhpi.CopyOp,
+    kinds.RETURN: qhpi.ReturnOp,
 }
-_OPS = {kind: op for op, kind in _KINDS.items()}
+_KINDS = {op: kind for kind, op in _OPS.items()}
 
 
 @dataclass(frozen=True)
 class GraphPass(ModulePass):
-    """A pass that works on each graph's plain form, and writes the IR once."""
+    """A pass that works on each graph's working copy, and writes the IR once."""
 
     @abstractmethod
     def transform(self, graph: Graph) -> None: ...
@@ -51,7 +56,8 @@ class GraphPass(ModulePass):
 def graphs(module: ModuleOp) -> Iterator[tuple[qhpi.GraphOp, Graph]]:
     for op in list(module.ops):
         if isinstance(op, qhpi.GraphOp):
-            graph = Graph(*configuration(module), {name: op.field(name) for name in EDGES})
+            graph = Graph(*configuration(module), op.edges)
+            graph.own_sources = Sources.of(op)
             _read_body(op.body.block, graph)
             yield op, graph
 
@@ -59,9 +65,9 @@ def graphs(module: ModuleOp) -> Iterator[tuple[qhpi.GraphOp, Graph]]:
 def _read_body(block: Block, graph: Graph) -> None:
     values: dict[SSAValue, Value] = {}
     for argument in block.args:
-        spec = qhpi.spec_of(argument)
-        value = values[argument] = graph.add_input(spec.definition)
-        value.layout, value.memory = spec.layout, spec.memory
+        own = format_of(argument)
+        value = values[argument] = graph.add_input(own.definition, argument.name_hint)
+        value.layout, value.memory = own.layout, own.memory
     for op in block.ops:
         if isinstance(op, qhpi.NoteOp):
             graph.notes[read_note(op)] = None
@@ -72,86 +78,103 @@ def _read_body(block: Block, graph: Graph) -> None:
             graph.sink = node
         elif node.is_package_op or node.kind == kinds.COPY:
             graph.ops.append(node)
+    # An op that a user's pass added may name no source node. It counts for the op before it.
+    last = next((op.sources for op in graph.ops if op.sources), (0,))
+    for node in graph.ops:
+        if node.is_package_op and not node.sources:
+            node.sources = merged([node.sources, last[:1]], node.sources)
+        last = node.sources or last
 
 
 def _read_node(op: Operation, operands: list[Value], graph: Graph) -> Node:
-    if not isinstance(op, qhpi.PackageOp) and type(op) not in _KINDS:
-        raise PackageError(f"a graph cannot hold {op.name}")
-    assert isinstance(op, LiteralOp)
-    specs = [qhpi.spec_of(result) for result in op.results]
-    kind = _KINDS.get(type(op)) or op.field("op")
-    node = Node(graph, kind, operands, [spec.definition for spec in specs])
-    for result, spec in zip(node.results, specs, strict=True):
-        result.layout, result.memory = spec.layout, spec.memory
-    if kind == kinds.CONSTANT:
-        node.detail = op.field("data").array(node.results[0].type.dtype, node.results[0].shape)
-        return node
-    if node.is_package_op:
-        if kind not in graph.registry.ops:
-            raise PackageError(f"no package offers an op called {kind!r}")
-        node.prefers, node.kernel = op.field("prefers"), op.field("kernel")
-    elif kind in (kinds.VIEW, kinds.COPY):
-        node.detail = tuple(Box(*box) for box in op.field("boxes"))
-    elif op.HEAD:
-        node.detail = op.field(op.HEAD[0])
-    node.sources = op.field("nodes", ())
-    for result, holds in zip(node.results, op.field("holds", ()), strict=False):
-        result.regions = holds
+    formats = [format_of(result) for result in op.results]
+    kind = op.op.data if isinstance(op, qhpi.PackageOp) else _KINDS[type(op)]
+    node = Node(graph, kind, operands, [own.definition for own in formats], None, Sources.of(op))
+    for result, own in zip(node.results, formats, strict=True):
+        result.layout, result.memory = own.layout, own.memory
+    if isinstance(op, qhpi.ConstantOp):
+        node.detail = op.data.data.array(node.results[0].type.dtype, node.results[0].shape)
+    elif isinstance(op, qhpi.PackageOp):
+        node.prefers, node.kernel = (_position(node, name) for name in (op.prefers, op.kernel))
+        for result in () if op.kernel else node.results:
+            result.layout = Layout.ANY  # Until it has a kernel, `prefers` alone stands for that.
+    elif isinstance(op, qhpi.BoxesOp):
+        node.detail = tuple(box.data for box in op.boxes)
+    elif isinstance(op, qhpi.SliceOp):
+        node.detail = op.start.get_values()
+    elif isinstance(op, qhpi.ConcatOp):
+        node.detail = op.axis.value.data
+    if isinstance(regions := op.properties.get("source_regions"), SourceRegionsAttr):
+        for result, own_regions in zip(node.results, regions.data, strict=True):
+            result.regions = own_regions
     return node
 
 
+def _position(node: Node, kernel: StringAttr | None) -> int | None:
+    return None if kernel is None else qhpi.kernel_names(node.info).index(kernel.data)
+
+
 def write_graph(graph: Graph) -> qhpi.GraphOp:
-    block = Block(arg_types=[_type_of(value) for value in graph.inputs])
+    block = Block(arg_types=[tensor_type(v.definition, v.layout, v.memory) for v in graph.inputs])
     values: dict[Value, SSAValue] = dict(zip(graph.inputs, block.args, strict=True))
+    for value, argument in values.items():
+        argument.name_hint = name_of(value.op.sources)
     block.add_ops(note_ops(graph.notes))
     for node in graph.nodes():
         if node.kind != kinds.INPUT:
             op = _write_node(node, [values[operand] for operand in node.operands])
             values.update(zip(node.results, op.results, strict=True))
-            block.add_op(op)
-    return qhpi.GraphOp.of(body=block, **graph.edges)
+            block.add_op(stamped(op, node.sources))
+    properties = qhpi.GraphOp.properties_of(graph.edges)
+    op = qhpi.GraphOp.create(properties=properties, regions=[Region(block)])
+    return stamped(op, graph.own_sources)
 
 
 def _write_node(node: Node, operands: list[SSAValue]) -> Operation:
-    types = [_type_of(result) for result in node.results]
-    holds = tuple(result.regions for result in node.results)
-    held = holds if any(holds) else None
-    match node.kind:
-        case kinds.CONSTANT:
-            return qhpi.ConstantOp.of((), types, data=Constant(node.detail))
-        case kinds.SLICE:
-            return qhpi.SliceOp.of(operands, types, start=node.detail, holds=held)
-        case kinds.CONCAT:
-            return qhpi.ConcatOp.of(operands, types, axis=node.detail, holds=held)
-        case kinds.VIEW:
-            return qhpi.ViewOp.of(operands, types, boxes=node.detail)
-        case kinds.COPY:
-            return qhpi.CopyOp.of(operands, types, boxes=node.detail, nodes=node.sources)
-        case kinds.SHAPE | kinds.RETURN:
-            return _OPS[node.kind].of(operands, types)
-    return qhpi.PackageOp.of(
-        operands,
-        types,
-        op=node.kind,
-        nodes=node.sources,
-        holds=held,
-        prefers=node.prefers,
-        kernel=node.kernel,
-    )
+    layouts = [result.layout for result in node.results]
+    properties: dict[str, Attribute] = {}
+    if node.is_package_op:
+        labels = qhpi.labels_for(node.info, len(operands))
+        properties = {"op": string(node.kind), "labels": labels}
+        name_constants(operands, labels)
+        if node.kernel is not None:
+            properties["kernel"] = string(qhpi.kernel_names(node.info)[node.kernel])
+        elif node.prefers is not None:
+            properties["prefers"] = string(qhpi.kernel_names(node.info)[node.prefers])
+            definitions = [result.definition for result in node.results]
+            layouts = qhpi.result_layouts(node.info.kernels[node.prefers], definitions)
+    elif node.kind == kinds.CONSTANT:
+        properties["data"] = ConstantAttr(Constant(node.detail))
+    elif node.kind == kinds.SLICE:
+        properties["start"] = indices(node.detail)
+    elif node.kind == kinds.CONCAT:
+        properties["axis"] = IntegerAttr(node.detail, i64)
+    elif node.kind in (kinds.VIEW, kinds.COPY):
+        properties["boxes"] = ArrayAttr(map(BoxAttr, node.detail))
+    regions = tuple(result.regions for result in node.results)
+    if any(regions) and (node.is_package_op or node.kind in (kinds.SLICE, kinds.CONCAT)):
+        properties["source_regions"] = SourceRegionsAttr(regions)
+    types = [
+        tensor_type(result.definition, layout, result.memory)
+        for result, layout in zip(node.results, layouts, strict=True)
+    ]
+    kind = _OPS.get(node.kind, qhpi.PackageOp)
+    return kind.create(operands=operands, result_types=types, properties=properties)
 
 
-def note_ops(notes: Iterable[Note]) -> list[qhpi.NoteOp]:
-    return [qhpi.NoteOp.of(node=note.node, stage=note.stage, text=note.text) for note in notes]
+def name_constants(operands: Iterable[SSAValue], labels: ArrayAttr[StringAttr]) -> None:
+    """A value that the compiler made, such as a window or a table, is called after its role."""
+    for operand, label in zip(operands, labels.data, strict=True):
+        if label.data and not operand.name_hint:
+            operand.name_hint = label.data
+
+
+def note_ops(notes: Iterable[Note]) -> Iterator[qhpi.NoteOp]:
+    for note in notes:
+        stage, text = string(note.stage), string(note.text)
+        properties = {"node": IntegerAttr(note.node, i64), "stage": stage, "text": text}
+        yield qhpi.NoteOp.create(properties=properties)
 
 
 def read_note(op: qhpi.NoteOp) -> Note:
-    return Note(*map(op.field, op.HEAD))
-
-
-def _type_of(value: Value) -> qhpi.TensorType:
-    return tensor_type(value.definition, value.layout, value.memory)
-
-
-@lru_cache(maxsize=1 << 12)
-def tensor_type(definition: OutputDef, layout: AnyLayout, memory: MemLoc) -> qhpi.TensorType:
-    return qhpi.TensorType(qhpi.TensorFormat(definition, layout, memory))
+    return Note(op.node.value.data, op.stage.data, op.text.data)

@@ -14,6 +14,7 @@ from qcompiler.passes.qhpi.graph.nodes import (
     Value,
     walk,
 )
+from qcompiler.passes.qhpi.graph.provenance import Sources
 from qcompiler.passes.settings import Settings
 from qcompiler.qhpi import (
     DEFAULT_PACKAGE,
@@ -48,6 +49,8 @@ class Graph:
         self.registry = registry
         self.edges = edges
         """Which partition this is, and the source tensors of its inputs and outputs."""
+        self.own_sources: tuple[int, ...] = ()
+        """For the location and the attributes of the graph's own op."""
         self.inputs: list[Value] = []
         self.ops: list[Node] = []
         self.sink = Node(self, RETURN, (), ())
@@ -103,8 +106,9 @@ class Graph:
         if sources:
             self.notes[Note(sources[0], stage, text)] = None
 
-    def add_input(self, definition: OutputDef) -> Value:
-        self.inputs.append(Node(self, INPUT, (), [definition]).results[0])
+    def add_input(self, definition: OutputDef, name: str | None = None) -> Value:
+        sources = Sources(name=name)
+        self.inputs.append(Node(self, INPUT, (), [definition], sources=sources).results[0])
         return self.inputs[-1]
 
     def error(self, description: str) -> Value:
@@ -113,10 +117,10 @@ class Graph:
         definition = OutputDef(ElementType.INVALID, (), QuantParameters(number))
         return Node(self, ERROR, (), [definition], description).results[0]
 
-    def constant(self, array: Array, definition: OutputDef) -> Value:
+    def constant(self, array: Array, definition: OutputDef, sources: tuple[int, ...] = ()) -> Value:
         def make() -> Value:
             data = array.view(definition.type.dtype).reshape(definition.shape)
-            return Node(self, CONSTANT, (), [definition], data).results[0]
+            return Node(self, CONSTANT, (), [definition], data, sources).results[0]
 
         if array.nbytes > _MOST_SHARED_BYTES:
             return make()
@@ -131,7 +135,7 @@ class Graph:
         key = (value, start, extent)
         if key not in self.known_values:
             box = tuple(slice(at, at + size) for at, size in zip(start, extent, strict=True))
-            self.known_values[key] = self.constant(value.data[box], definition)
+            self.known_values[key] = self.constant(value.data[box], definition, value.op.sources)
         return self.known_values[key]
 
     def nodes(self) -> list[Node]:

@@ -1,11 +1,12 @@
 """Nodes and their values, which are also the `Op` and `OpRef` that packages see."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qcompiler.dialects.attributes import Box as Box
 from qcompiler.errors import PackageError
 from qcompiler.qhpi import (
     DEFAULT_PACKAGE,
@@ -34,14 +35,6 @@ SLICE, CONCAT, MULTI_OUTPUT = "$Slice", "$Concat", "$MultiOutput"
 VIEW, COPY = "$View", "$Copy"
 
 _MOST_DIMENSIONS = 6
-
-
-class Box(NamedTuple):
-    """The part of an operand that a view or a copy takes, and where it goes in the result."""
-
-    source_start: Shape
-    target_start: Shape
-    extent: Shape
 
 
 class Value:

@@ -1,6 +1,6 @@
 """Chooses each op's layouts for the whole graph at once, so that its tiles agree.
 
-    %y = qhpi.op "q::QNN_Add" (%a, %b) {nodes = [3], prefers = 1}
+    %y = qhpi.op "q::QNN_Add"(%a, b %b) prefers "elementwise#2" : !qhpi.tensor<... as crouton_8>
 
 The first kernel that matches decides the unit. Among that unit's matching kernels, the choice has
 the fewest padded bytes and conversions: QHPI does not let cost functions choose. The search is

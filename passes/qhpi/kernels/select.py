@@ -1,9 +1,9 @@
 """Gives each tile its kernel, and each operand the layout and memory that the kernel wants.
 
-    %y = qhpi.op "q::HmxConv" (%x, %w) {prefers = 0}
+    %y = qhpi.op "q::HmxConv"(%x, weights %w) prefers "convolve"
 becomes
-    %c = qhpi.copy (%x) {boxes = ...} : !qhpi.tensor<... as crouton_8 in tcm>
-    %y = qhpi.op "q::HmxConv" (%c, %w) {kernel = 0} : !qhpi.tensor<... as crouton_8 in tcm>
+    %c = qhpi.copy(%x[...] at [...]) : !qhpi.tensor<... as crouton_8 in tcm>
+    %y = qhpi.op "q::HmxConv"(%c, weights %w) kernel "convolve" : !qhpi.tensor<... in tcm>
 
 DMA moves only flat boxes, so a copy between DDR and a blocked layout stops over in flat TCM.
 """
@@ -133,7 +133,8 @@ class _Selector:
         key = (value, layout, memory)
         if key not in self._copies:
             if value.op.kind == CONSTANT:
-                node = Node(self._graph, CONSTANT, (), [value.definition], value.op.detail)
+                data, origin = value.op.detail, value.op.sources
+                node = Node(self._graph, CONSTANT, (), [value.definition], data, origin)
                 node.results[0].layout, node.results[0].memory = layout, memory
                 self._copies[key] = node.results[0]
             else:

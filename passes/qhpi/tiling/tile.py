@@ -1,9 +1,9 @@
 """Replaces each op with its tiles, in the order in which they are to run.
 
-    %y = qhpi.op "q::HmxConv" (%x, %w) : !qhpi.tensor<1x16x8x32x...>
+    %y = qhpi.op "q::HmxConv"(%x, weights %w) : !qhpi.tensor<1x16x8x32x...>
 becomes
-    %v0 = qhpi.view (%x0, %x1) {boxes = ...} : !qhpi.tensor<1x9x8x32x...>
-    %y0 = qhpi.op "q::HmxConv" (%v0, %w) : !qhpi.tensor<1x8x8x32x...>
+    %v0 = qhpi.view(%x0[...] at [...], %x1[...] at [...]) : !qhpi.tensor<1x9x8x32x...>
+    %y0 = qhpi.op "q::HmxConv"(%v0, weights %w) : !qhpi.tensor<1x8x8x32x...>
     ...
 
 Each tile is built once: a halo is a view of the neighbouring tiles.

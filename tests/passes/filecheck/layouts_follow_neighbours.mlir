@@ -1,13 +1,13 @@
 // ARGS: -p qhpi-choose-layouts
 !t = !qhpi.tensor<1x8x8x32xquint8>
-qhpi.graph 0 0 {inputs = [0], outputs = [1]} body {
+qhpi.graph subgraph 0 partition 0 inputs [0] outputs [1] {
 ^bb0(%x: !t):
-  %a = qhpi.op "toy::Either" (%x) {nodes = [0]} : !t
-  %b = qhpi.op "toy::Flat" (%a) {nodes = [1]} : !t
-  %c = qhpi.op "toy::Blocked" (%b) {nodes = [2]} : !t
-  %d = qhpi.op "toy::Either" (%c) {nodes = [3]} : !t
-  %e = qhpi.op "toy::Blocked" (%d) {nodes = [4]} : !t
-  qhpi.return (%e)
-  // CHECK: "toy::Either" {{.*}} {nodes = [0], prefers = 0}
-  // CHECK: "toy::Either" {{.*}} {nodes = [3], prefers = 1}
+  %a = qhpi.op "toy::Either"(%x) : !t loc("0:a")
+  %b = qhpi.op "toy::Flat"(%a) : !t loc("1:b")
+  %c = qhpi.op "toy::Blocked"(%b) : !t loc("2:c")
+  %d = qhpi.op "toy::Either"(%c) : !t loc("3:d")
+  %e = qhpi.op "toy::Blocked"(%d) : !t loc("4:e")
+  qhpi.return %e
+  // CHECK: "toy::Either"(%x) prefers "invert" : {{.*}} as flat_4> loc("0:a")
+  // CHECK: "toy::Either"(%c) prefers "invert#2" : {{.*}} as crouton_8> loc("3:d")
 }

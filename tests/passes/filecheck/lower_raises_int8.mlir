@@ -4,8 +4,8 @@ tfl.subgraph 0 "main" {tensors = [[0, "x"]], is_entry = true} body {
 ^bb0(%x: !t):
   %y = tfl.op 0 "Flat" (%x) {tensors = [[1, "y"]], custom_options = dense uint8[0] = []} : !t
   tfl.return (%y)
-  // CHECK:      qhpi.graph 0 0 {inputs = [0], outputs = [1]}
-  // CHECK:      %[[X:.*]] = qhpi.op "q::QNN_Cast" {{.*}} : !qhpi.tensor<1x1x1x8xquint8, 125, 0.5>
-  // CHECK-NEXT: %[[Y:.*]] = qhpi.op "toy::Flat" (%[[X]]) {nodes = [0], holds =
-  // CHECK-NEXT: qhpi.op "q::QNN_Cast" (%[[Y]]) {{.*}} : !qhpi.tensor<1x1x1x8xqint8, -3, 0.5>
+  // CHECK:      qhpi.graph subgraph 0 partition 0 inputs [0] outputs [1]
+  // CHECK:      %[[X:.*]] = qhpi.op "q::QNN_Cast"{{.*}} : !qhpi.tensor<1x1x1x8xquint8, 125, 0.5>
+  // CHECK-NEXT: %[[Y:.*]] = qhpi.op "toy::Flat"(%[[X]]) regions<tensor 1 at
+  // CHECK-NEXT: qhpi.op "q::QNN_Cast"(%[[Y]]) : !qhpi.tensor<1x1x1x8xqint8, -3, 0.5>
 }

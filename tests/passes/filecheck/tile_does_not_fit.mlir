@@ -1,8 +1,8 @@
 // ARGS: -p qhpi-tile --vtcm-mb 0.125
 !t = !qhpi.tensor<1x64x64x32xquint8>
-qhpi.graph 0 0 {inputs = [0], outputs = [1]} body {
+qhpi.graph subgraph 0 partition 0 inputs [0] outputs [1] {
 ^bb0(%x: !t):
-  %y = qhpi.op "toy::Whole" (%x) {nodes = [3]} : !t
-  qhpi.return (%y)
+  %y = qhpi.op "toy::Whole"(%x) : !t loc("3:y")
+  qhpi.return %y
   // CHECK: node 3 (toy::Whole) does not fit: it needs 262144 bytes, and TCM has 131072
 }
