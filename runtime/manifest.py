@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from qcompiler.errors import InputError
 from qcompiler.runtime.program import Count, Program
-from qcompiler.targets.target import Accuracy
+from qcompiler.targets.target import Accuracy, Cpu
 
 PARTITION_PREFIX = "qcompiler.partition."
 
@@ -97,6 +97,10 @@ class Manifest(Struct, frozen=True):
     graphs: list[Graph]
     """The main subgraph first."""
     signatures: list[Entry]
+    cpu: Cpu = Cpu()
+    errors_by_kind: dict[str, Accuracy] = {}
+    unmeasured: tuple[str, ...] = ()
+    """What the measurements behind `latency_error` do not cover of the target and the options."""
 
 
 def needs_litert(graph: Graph) -> bool:

@@ -110,7 +110,7 @@ def test_a_node_that_does_not_fit_falls_back_alone():
         summary = qc.compile(model, vtcm_mb=0.1, op_packages=[toy.package]).summary
     assert [(fallback.node, fallback.rule) for fallback in summary.fallbacks] == [(1, "fits-tcm")]
     assert summary.partitions == 2
-    assert "for the delegated nodes only" in str(summary)
+    assert f"a rough {summary.cpu_ms:.3f} ms on the CPU" in str(summary)
 
 
 def test_strict_names_each_fallback():

@@ -95,7 +95,7 @@ def _key(
         _digest([*map(constants_digest, model.subgraphs)]),
         xxhash.xxh3_64_hexdigest(file),
         _digest(choices),
-        _digest((chip.name, chip.backend, chip.machine, chip.performance_modes, chip.error)),
+        _digest(replace(chip, path=Path(), title="", aliases=(), grades={})),
         _digest((__version__, FORMAT_VERSION, _CACHE_VERSION)),
         _digest(fingerprint(packages)),
     )

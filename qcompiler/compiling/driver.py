@@ -105,6 +105,9 @@ def compile_records(
         _needed_packages(graphs, registry),
         graphs,
         [Entry(s.key, s.subgraph, dict(s.inputs), dict(s.outputs)) for s in model.signatures],
+        cpu=options.chip.cpu,
+        errors_by_kind=dict(options.chip.errors_by_kind),
+        unmeasured=options.chip.unmeasured(options.machine),
     )
     return Blob(manifest, compiled.constants), compiled
 

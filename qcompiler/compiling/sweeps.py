@@ -18,11 +18,13 @@ _Model = str | os.PathLike[str]
 _Job = tuple[str, dict[str, Any]]
 _Row = dict[str, Any]
 
+_LATENCY = ("latency_ms", "npu_ms", "cpu_ms", "latency_is_partial")
 _FIGURES = (
-    *("latency_ms", "cycles", "lower_bound_cycles", "nodes", "nodes_delegated", "partitions"),
+    *_LATENCY,
+    *("cycles", "lower_bound_cycles", "nodes", "nodes_delegated", "partitions"),
     *("ddr_read_bytes", "ddr_write_bytes", "spill_bytes", "tcm_peak_bytes", "tcm_size_bytes"),
 )
-_SHOWN = ("latency_ms", "cycles", "nodes_delegated", "nodes", "spill_bytes", "tcm_peak_bytes")
+_SHOWN = (*_LATENCY, "cycles", "nodes_delegated", "nodes", "spill_bytes", "tcm_peak_bytes")
 
 
 def sweep(

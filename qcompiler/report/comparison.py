@@ -9,6 +9,9 @@ from qcompiler.running.context import Context
 
 _FIGURES = {
     "latency_ms": "latency",
+    "npu_ms": "on the NPU",
+    "cpu_ms": "on the CPU (rough)",
+    "latency_is_partial": "uses the CPU",
     "cycles": "cycles",
     "lower_bound_cycles": "lower bound",
     "nodes_delegated": "nodes delegated",
@@ -28,7 +31,7 @@ class Comparison:
     def __init__(self, before: Context, after: Context) -> None:
         summaries = before.summary, after.summary
         self.figures = Records(
-            {"figure": name, "before": one, "after": other, "ratio": other / one if one else None}
+            {"figure": name, "before": one, "after": other, "ratio": _ratio(one, other)}
             for name in _FIGURES
             for one, other in [[getattr(summary, name) for summary in summaries]]
         )
@@ -73,6 +76,10 @@ class Comparison:
 def compare(before: Context, after: Context) -> Comparison:
     """Compare two compiles, of one model under two settings or of two versions of a model."""
     return Comparison(before, after)
+
+
+def _ratio(before: float, after: float) -> float | None:
+    return after / before if before and not isinstance(before, bool) else None
 
 
 def _paired(before: Records, after: Records) -> list[dict[str, Any]]:

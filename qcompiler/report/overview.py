@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.markup import Html, joined, tag
-from qcompiler.report.text import counted, duration, size
+from qcompiler.report.text import counted, duration, input_shapes_text, size
 from qcompiler.running.summary import Summary
 
 LABELS = {
@@ -19,6 +19,8 @@ _MOST_NODES = 12
 
 def heading(summary: Summary) -> Html:
     place = f"on {summary.target} ({summary.backend.upper()})"
+    if summary.input_shapes:
+        place += f", at {input_shapes_text(summary)}"
     return tag("h1", summary.model, " ", tag("span", place))
 
 
@@ -35,10 +37,10 @@ def figures(summary: Summary) -> Html:
 
 
 def _figures(s: Summary) -> Iterator[tuple[str, str, str]]:
-    if s.partitions:
-        error = f"typically within {s.latency_error[0]:.0%}" if s.latency_error else "uncalibrated"
-        label = "Predicted, NPU only" if s.latency_is_partial else "Predicted latency"
-        yield label, duration(s.latency_ms), error
+    error = f"typically within {s.latency_error[0]:.0%}" if s.latency_error else s.latency_caveat
+    yield "Predicted latency", duration(s.latency_ms), error or ""
+    if s.latency_is_partial:
+        yield "Of that, on the CPU", duration(s.cpu_ms), "a rough estimate"
     yield "Nodes delegated", f"{s.nodes_delegated} of {s.nodes}", counted(s.partitions, "partition")
     if s.partitions:
         above = s.cycles / max(s.lower_bound_cycles, 1) - 1
@@ -51,7 +53,7 @@ def _figures(s: Summary) -> Iterator[tuple[str, str, str]]:
 
 
 def time_split(analysis: Analysis) -> Html:
-    """Draw the latency as one bar: the critical path by kind, and the calls."""
+    """Draw the NPU's time as one bar: the critical path by kind, and the calls."""
     if not analysis.parts:
         return Html()
     shares = dict.fromkeys(LABELS, 0.0) | {"fixed": analysis.fixed_ms}

@@ -93,11 +93,12 @@ def _cell(key: str, value: object, kind: str) -> Html:
 
 
 def _heading(key: str) -> str:
+    key = key.replace("latency_is_", "")
     words = [word for word in key.split("_") if word not in ("bytes", "ms", "share")]
     if len(words) == 2 and words[1] == "cycles" and words[0] not in ("before", "after"):
         words.pop()
     capitals = {"ddr": "DDR", "dma": "DMA", "tcm": "TCM", "vtcm": "VTCM", "mb": "MB"}
-    capitals |= {"hmx": "HMX", "hvx": "HVX", "macs": "MACs"}
+    capitals |= {"hmx": "HMX", "hvx": "HVX", "macs": "MACs", "npu": "NPU", "cpu": "CPU"}
     return " ".join(capitals.get(word, word) for word in words)
 
 

@@ -58,13 +58,19 @@ def table(rows: Iterable[Sequence[object]], align: str = "", indent: str = "") -
 
 
 def latency_text(summary: "Summary") -> str:
-    error = "uncalibrated"
+    error = f"uncalibrated: {summary.latency_caveat}"
     if summary.latency_error:
         error = "typically within {:.0%}, nine times in ten within {:.0%}".format(
             *summary.latency_error
         )
-    share = ", for the delegated nodes only" if summary.latency_is_partial else ""
-    return f"{summary.latency_ms:.3f} ms predicted{share} ({error})"
+    parts = f", of which a rough {summary.cpu_ms:.3f} ms on the CPU" * summary.latency_is_partial
+    return f"{summary.latency_ms:.3f} ms predicted{parts} ({error})"
+
+
+def input_shapes_text(summary: "Summary") -> str:
+    shapes = ["x".join(map(str, shape)) or "scalar" for shape in summary.input_shapes.values()]
+    more = f" and {len(shapes) - _MOST_NODES} more" if shapes[_MOST_NODES:] else ""
+    return ", ".join(shapes[:_MOST_NODES]) + more
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
@@ -80,11 +86,13 @@ def summary_text(summary: "Summary", with_fallbacks: bool = True) -> str:
 
 
 def _figures(s: "Summary") -> Iterator[tuple[str, str]]:
+    if s.input_shapes:
+        yield "inputs", input_shapes_text(s)
     partitions = counted(s.partitions, "partition")
     yield "delegated", f"{s.nodes_delegated} of {counted(s.nodes, 'node')}, in {partitions}"
+    yield "latency", latency_text(s)
     if s.partitions:
         bounds = f"lower bound {s.lower_bound_cycles:,}, roofline {s.roofline_cycles:,}"
-        yield "latency", latency_text(s)
         yield "cycles", f"{s.cycles:,} ({bounds})"
         yield "DDR", f"{size(s.ddr_read_bytes)} read, {size(s.ddr_write_bytes)} written"
     if s.partitions and s.tcm_size_bytes:

@@ -13,7 +13,7 @@ _HOST, _CRITICAL = "host", "critical path"
 
 
 def trace_of(analysis: Analysis) -> dict[str, Any]:
-    """Partitions follow each other with no gap, as the CPU's time is not predicted."""
+    """Partitions follow each other with no gap, as only the NPU's time is simulated."""
     events: list[Event] = []
     start = 0.0
     for part in analysis.parts:

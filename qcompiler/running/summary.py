@@ -5,9 +5,11 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from qcompiler.running.accuracy import stated_error
 from qcompiler.running.tensors import spec_of
 from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
 from qcompiler.runtime.timing.bound import lower_bound_cycles
+from qcompiler.runtime.timing.cpu import cpu_times_ms
 from qcompiler.runtime.timing.simulation import simulate
 from qcompiler.runtime.timing.traffic import Traffic, traffic
 from qcompiler.targets import Accuracy
@@ -50,21 +52,25 @@ class InexactOutput:
 
 @dataclass(frozen=True)
 class Summary:
-    """Figures for one run of the main subgraph, or of a signature.
-
-    Times cover the NPU's share alone.
-    """
+    """Figures for one run of the main subgraph, or of a signature."""
 
     model: str
     target: str
     backend: str
+    input_shapes: dict[str, tuple[int, ...]]
     nodes: int
     nodes_delegated: int
     partitions: int
     macs: int
     latency_ms: float
+    """The whole model's: `npu_ms` and `cpu_ms` together."""
+    npu_ms: float
+    cpu_ms: float
+    """A rough estimate for the nodes that stay on the CPU."""
     latency_error: Accuracy | None
-    """The median and 90th percentile of predictions' relative errors; None if uncalibrated."""
+    """The median and 90th percentile of predictions' relative errors, for such a model."""
+    latency_caveat: str | None
+    """Why there is no `latency_error`."""
     cycles: int
     lower_bound_cycles: int
     """What no schedule of these tiles could beat."""
@@ -86,7 +92,7 @@ class Summary:
 
     @property
     def latency_is_partial(self) -> bool:
-        """Whether some nodes run on the CPU, whose time is not predicted."""
+        """Whether some nodes run on the CPU, whose time is only roughly estimated."""
         return self.nodes_delegated < self.nodes
 
     def to_dict(self) -> dict[str, Any]:
@@ -120,16 +126,23 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
         for n in graph.nodes
         if (r := n.refusal)
     )
+    npu_ms = sum((timeline.latency_ms for timeline in timelines), 0.0)
+    cpu_ms = sum(cpu_times_ms(graph, manifest.cpu).values(), 0.0)
+    error, caveat = stated_error(manifest, graph, cpu_ms and cpu_ms / (npu_ms + cpu_ms))
     return Summary(
         model=manifest.model,
         target=manifest.target,
         backend=manifest.backend,
+        input_shapes={t.name: t.shape for t in map(graph.tensors.__getitem__, graph.inputs)},
         nodes=len(graph.nodes),
         nodes_delegated=sum(node.partition is not None for node in graph.nodes),
         partitions=len(graph.partitions),
         macs=sum(node.macs for node in graph.nodes),
-        latency_ms=sum(timeline.latency_ms for timeline in timelines),
-        latency_error=manifest.latency_error,
+        latency_ms=npu_ms + cpu_ms,
+        npu_ms=npu_ms,
+        cpu_ms=cpu_ms,
+        latency_error=error,
+        latency_caveat=caveat,
         cycles=sum(math.ceil(timeline.cycles) for timeline in timelines),
         lower_bound_cycles=sum(lower_bound_cycles(timeline.program) for timeline in timelines),
         roofline_cycles=sum(map(_roofline_cycles, [graph] * len(moved), graph.partitions, moved)),

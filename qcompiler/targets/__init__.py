@@ -1,6 +1,6 @@
 """Machines, as data files."""
 
 from qcompiler.targets.catalog import list_targets, load_target
-from qcompiler.targets.target import Accuracy, PerformanceMode, Target
+from qcompiler.targets.target import Accuracy, Cpu, PerformanceMode, Target
 
-__all__ = ["Accuracy", "PerformanceMode", "Target", "list_targets", "load_target"]
+__all__ = ["Accuracy", "Cpu", "PerformanceMode", "Target", "list_targets", "load_target"]

@@ -27,13 +27,27 @@ def load_target(target: str | os.PathLike[str]) -> Target:
         return _built_in(target)
     if Path(target).name != target or target.lower().endswith(".toml"):
         return read_target(Path(target))
-    for known in list_targets():
-        if _key(target) in map(_key, (known.name, known.title, *known.aliases)):
-            return known
-    if os.path.isfile(target):  # noqa: PTH113 (Path.is_file raises for a name that is too long)
+    if not _find(target) and os.path.isfile(target):  # noqa: PTH113 (Path's raises on long names)
         return read_target(Path(target))
-    choices = ", ".join(f"{known.name} ({known.title})" for known in list_targets())
-    raise OptionError(f"no target is called {target!r}: give a target file, or one of {choices}")
+    return built_in_target(target)
+
+
+def built_in_target(name: str) -> Target:
+    if found := _built_in(name) if name in _names() else _find(name):
+        return found
+    measured = (known for known in list_targets() if not known.lender)
+    choices = ", ".join(f"{known.name} ({known.title})" for known in measured)
+    raise OptionError(
+        f"no target is called {name!r}: give a target file, or one of {choices}, "
+        "or another chip that `qcompiler targets` lists"
+    )
+
+
+def _find(name: str) -> Target | None:
+    for known in list_targets():
+        if _key(name) in map(_key, (known.name, known.title, *known.aliases)):
+            return known
+    return None
 
 
 @cache

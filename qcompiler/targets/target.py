@@ -15,6 +15,8 @@ from qcompiler.targets.figures import TCM_PAGE_BYTES
 
 BACKENDS = ("htp", "dsp", "gpu")
 
+CpuFigure = Annotated[float, Meta(ge=1e-6, le=1e9)]
+
 _MB = 1 << 20
 _log = logging.getLogger(__name__)
 
@@ -24,6 +26,17 @@ class Accuracy(NamedTuple):
 
     median: float
     p90: float
+
+
+class Cpu(NamedTuple):
+    """Rough rates of LiteRT's default kernels on the big cores. These are an 8 Gen 3's."""
+
+    float_macs_per_ns: CpuFigure = 60.0
+    int8_macs_per_ns: CpuFigure = 150.0
+    elements_per_ns: CpuFigure = 3.0
+    """Results of any op."""
+    bytes_per_ns: CpuFigure = 25.0
+    node_us: CpuFigure = 2.0
 
 
 class PerformanceMode(Struct, frozen=True, forbid_unknown_fields=True):
@@ -45,9 +58,15 @@ class Target(Struct, frozen=True, kw_only=True):
     architecture: str
     machine: Machine
     grades: Mapping[str, str]
-    """For each of the machine's figures: documented, fitted or estimated."""
+    """For each of the machine's figures: documented, fitted, estimated or borrowed."""
+    lender: str | None = None
+    """The chip whose figures it borrows."""
+    cpu: Cpu = Cpu()
     error: Accuracy | None
-    """None if the target is not calibrated."""
+    """None if these figures were not held against measurements."""
+    errors_by_kind: Mapping[str, Accuracy] = {}
+    is_edited: bool = False
+    """Its file states an error that was measured for other figures."""
     performance_modes: Mapping[str, PerformanceMode]
     path: Path
     """The file that describes it."""
@@ -87,6 +106,20 @@ class Target(Struct, frozen=True, kw_only=True):
             clock_ghz=machine.clock_ghz * mode.clock,
             call_us=machine.call_us + mode.wake_us,
         )
+
+    def unmeasured(self, machine: Machine) -> tuple[str, ...]:
+        """Name what the measurements behind `error` do not cover of a configured machine."""
+        own = self.machine
+        reasons = {
+            f"this chip, whose figures are borrowed from {self.lender}": self.lender
+            and not self.error,
+            "these figures, which were edited or are of an earlier release": self.is_edited,
+            "less VTCM than the chip has": machine.tcm_bytes < own.tcm_bytes,
+            "fewer HVX threads than the chip has": machine.hvx_threads < own.hvx_threads,
+            "clocks below burst": machine.clock_ghz < own.clock_ghz,
+        }
+        found = tuple(reason for reason, holds in reasons.items() if holds)
+        return found if self.error else found[: bool(self.lender or self.is_edited)]
 
     def _mode(self, name: object) -> PerformanceMode:
         if not isinstance(name, str) or name not in self.performance_modes:

@@ -40,7 +40,7 @@ def test_a_basic_profile_has_the_summarys_time_and_empties_once_read():
         ([3, 4], 1, 3, []),
     ]
     runs = [graph.execute[0].events for graph in graphs]
-    assert sum(run["QNN (execute) time"] for run in runs) == pytest.approx(1e3 * summary.latency_ms)
+    assert sum(run["QNN (execute) time"] for run in runs) == pytest.approx(1e3 * summary.npu_ms)
     assert sum(run["Accelerator (execute) time (cycles)"] for run in runs) == summary.cycles
     layers = ("Accelerator", "QNN accelerator", "RPC", "QNN")
     assert np.all(np.diff([runs[0][f"{layer} (execute) time"] for layer in layers]) > 0)
@@ -65,7 +65,7 @@ def test_waits_and_overlaps():
         Span(1, Unit.DMA, 0, 4, 25),
         Span(2, Unit.HMX, 0, 20, 40),
     )
-    _lint(ops, [[first], [load], [second]], {second: 20})
+    _lint(ops, [[first], [load], [second]], {second[:4]: 20})
     lint = ops[2].linting
     assert (lint.critical_cycles, lint.wait_cycles, lint.resources) == (20, 10, ["HMX"])
     assert (lint.overlap.cycles, lint.overlap.ops, lint.wait_overlap.cycles) == (5, ["load"], 10)

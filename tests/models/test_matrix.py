@@ -27,7 +27,7 @@ VARIED = (
     *("shufflenet_v2_x0_5_int8", "resnet50_int8"),
 )
 CHAOTIC = "efficientnet_b0_float32"
-NPUS = [target.name for target in list_targets() if target.backend != "gpu"]
+NPUS = [target.name for target in list_targets() if target.backend != "gpu" and not target.lender]
 
 
 def matrix(rows, quick):

@@ -12,7 +12,7 @@ import qcompiler as qc
 from qcompiler.delegate import read_profile
 from qcompiler.runtime.executor import instruction_sets
 from qcompiler.targets import load_target
-from tests.released.freeze import kernel_names
+from tests.released.freeze import EXAMPLE, kernel_names
 from tests.support.compare import assert_same
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/kernels.txt"))
@@ -59,6 +59,8 @@ def test_a_target_file_keeps_its_figures(folder):
     stored = tomllib.loads((folder / "target.toml").read_text())
     figures = stored["documented"] | stored["fitted"] | stored["estimated"]
     assert figures.items() <= load_target(folder / "target.toml").machine._asdict().items()
+    context = qc.compile(EXAMPLE, target=folder / "target.toml")
+    assert_runs_as_stored(context.to_bytes(), "shapes", np.load(folder / "expected.npz"))
 
 
 @each_release

@@ -34,6 +34,6 @@ def test_a_trace_has_a_track_for_each_unit_and_no_overlaps(model, options, tmp_p
 
     summary = context.summary
     assert len(tracks["host"]) == summary.partitions
-    assert max(tracks["critical path"])[1] == pytest.approx(summary.latency_ms * 1e3, abs=2e-3)
+    assert max(tracks["critical path"])[1] == pytest.approx(summary.npu_ms * 1e3, abs=2e-3)
     counter = [event["args"]["bytes"] for event in events if event["ph"] == "C"]
     assert (max(counter), counter[-1]) == (summary.tcm_peak_bytes, 0)

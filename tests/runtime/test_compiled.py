@@ -28,7 +28,9 @@ def compiled():
     return blob.manifest.graphs[0].partitions[0].program, blob.constants, registry_of(())
 
 
-@pytest.mark.parametrize("target", [t.name for t in list_targets() if t.backend != "gpu"])
+@pytest.mark.parametrize(
+    "target", [t.name for t in list_targets() if t.backend != "gpu" and not t.lender]
+)
 def test_every_hexagon_gives_the_reference_bytes(target):
     assert_matches_litert(MODEL, [PICTURE], target=target, sets=[None])
 

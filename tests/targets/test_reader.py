@@ -51,8 +51,11 @@ def test_it_reads_alike_however_it_was_saved(load, saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format = 1", "format = 2\nnovelty = 1", "format 2, which is newer"),
+        ("format = 1", "format = 3\nnovelty = 1", "format 3, which is newer"),
         ("format = 1", "", "missing required field `format`"),
+        ('backend = "htp"', "", "it needs a backend"),
+        ('backend = "htp"', 'like = "sm9999"', "no target is called 'sm9999'"),
+        ("[estimated]", "[cpu]\nghz = 3\n[estimated]", "has no figure called 'ghz'"),
         ("[estimated]", "[guessed]", "unknown field `guessed`"),
         ('"htp"', '"npu"', "'npu': choose from htp, dsp, gpu"),
         ('"htp"', '"gpu"', "a gpu must have tcm_bytes = 0"),

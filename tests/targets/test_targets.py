@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from qcompiler.errors import OptionError
 from qcompiler.qhpi import Machine
 from qcompiler.targets import list_targets, load_target
+from qcompiler.targets.writer import target_text
 
 SM8650 = load_target("sm8650")
 MB = 1 << 20
@@ -11,12 +13,15 @@ MB = 1 << 20
 
 def test_the_built_in_targets():
     targets = list_targets()
-    features = {t.name: (t.backend, t.machine.tcm_bytes / MB, *t.machine[1:5]) for t in targets}
+    features = {
+        t.name: (t.backend, t.machine.tcm_bytes / MB, *t.machine[1:5])
+        for t in targets
+        if not t.lender
+    }
     assert features == {
         "qcs6490": ("htp", 2, 2, True, False, False),
         "sa8295p": ("htp", 8, 4, True, True, False),
         "sm8250": ("dsp", 0.25, 4, False, False, False),
-        "sm8350": ("htp", 4, 4, True, False, False),
         "sm8450": ("htp", 8, 4, True, True, False),
         "sm8550": ("htp", 8, 4, True, True, True),
         "sm8650": ("htp", 8, 4, True, True, True),
@@ -32,13 +37,37 @@ def test_the_built_in_targets():
 
 
 @pytest.mark.parametrize(
+    ("name", "chip", "architecture", "vtcm_mb", "has_fp16", "lender"),
+    [
+        ("8+ Gen 1", "sm8475", "v69", 8, True, "sm8450"),
+        ("8s Gen 3", "sm8635", "v73", 4, False, "sm8550"),
+        ("X Elite", "sc8380xp", "v73", 8, True, "sm8550"),
+        ("888", "sm8350", "v68", 4, True, "sa8295p"),
+        ("778G", "sm7325", "v68", 2, False, "qcs6490"),
+    ],
+)
+def test_a_chip_without_measurements_borrows(name, chip, architecture, vtcm_mb, has_fp16, lender):
+    target = load_target(name)
+    assert (target.name, target.architecture, target.lender) == (chip, architecture, lender)
+    assert (target.machine.tcm_bytes, target.machine.has_fp16) == (vtcm_mb * MB, has_fp16)
+    assert target.machine.ddr_bytes == load_target(lender).machine.ddr_bytes
+    assert (target.grades["ddr_bytes"], target.error) == ("borrowed", None)
+
+
+def test_every_target_prints_as_a_file_that_stands_alone(tmp_path):
+    for target in list_targets():
+        (path := tmp_path / "copy.toml").write_text(target_text(target))
+        assert replace(load_target(path), path=target.path, lender=target.lender) == target
+
+
+@pytest.mark.parametrize(
     "name", ["SM8650", " sm-8650 ", "8 Gen 3", "8gen3", "Qualcomm® Snapdragon_8_gen_3"]
 )
 def test_common_names(name):
     assert load_target(name) is SM8650
 
 
-@pytest.mark.parametrize("name", ["sm9999", "", "8+ Gen 1", "8s Gen 3", "Snapdragon", "x" * 5000])
+@pytest.mark.parametrize("name", ["sm9999", "", "8++ Gen 1", "Snapdragon", "x" * 5000])
 def test_an_unknown_name_lists_the_known_ones(name):
     with pytest.raises(OptionError, match=r"no target is called.*sm8650 \(Snapdragon 8 Gen 3\)"):
         load_target(name)

@@ -1,0 +1,43 @@
+"""Which measured error applies to a prediction or, if none does, why not."""
+
+from collections import Counter
+
+from qcompiler.runtime.manifest import Graph, Manifest
+from qcompiler.targets import Accuracy
+
+_MOST_CPU_SHARE = 0.1
+_PRECISIONS = {"INT8": "int8", "UINT8": "int8", "INT16": "int16"}
+
+
+def kind_of(graph: Graph) -> str:
+    """Name the class of models whose errors are stated together, such as `int8_transformer`."""
+    macs = Counter[str]()
+    for node in graph.nodes:
+        if node.macs and node.outputs:
+            macs[_PRECISIONS.get(graph.tensors[node.outputs[0]].type, "float")] += node.macs
+    precision = max(macs, key=macs.__getitem__, default="float")
+    matrix = sum(
+        node.macs for node in graph.nodes if node.op in ("BATCH_MATMUL", "FULLY_CONNECTED")
+    )
+    has_softmax = any(node.op == "SOFTMAX" for node in graph.nodes[:-1])
+    is_transformer = has_softmax and 2 * matrix > macs.total()
+    return f"{precision}_{'transformer' if is_transformer else 'cnn'}"
+
+
+def stated_error(
+    manifest: Manifest, graph: Graph, cpu_share: float
+) -> tuple[Accuracy | None, str | None]:
+    """Return the error to expect, or else what the measurements do not cover."""
+    reasons = list(manifest.unmeasured)
+    if not manifest.latency_error and not reasons:
+        reasons.append("this target")
+    operands = (
+        graph.tensors[at] for node in graph.nodes if node.macs for at in node.inputs if at >= 0
+    )
+    if any(tensor.type in ("INT4", "UINT4", "INT2") for tensor in operands):
+        reasons.append("weights of 4 bits or fewer")
+    if cpu_share > _MOST_CPU_SHARE:
+        reasons.append(f"the CPU, which takes {cpu_share:.0%} of the time")
+    if reasons:
+        return None, f"nothing was measured for {', or for '.join(reasons)}"
+    return manifest.errors_by_kind.get(kind_of(graph), manifest.latency_error), None

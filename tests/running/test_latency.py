@@ -1,0 +1,62 @@
+"""What the summary says of the whole model's time, and of its error."""
+
+import re
+
+import pytest
+
+import qcompiler as qc
+from qcompiler.targets import load_target
+from tests.support.shared import ROOT
+
+MODEL = ROOT / "examples" / "shapes_int8.tflite"
+
+
+def test_a_chip_that_runs_none_of_a_model_takes_the_cpus_time():
+    whole = qc.compile(MODEL)
+    none = qc.compile(MODEL, skip_nodes=range(whole.summary.nodes))
+    assert (whole.summary.cpu_ms, whole.summary.npu_ms) == (0, whole.summary.latency_ms)
+    summary, cpu = none.summary, load_target("sm8650").cpu
+    assert (summary.npu_ms, summary.latency_ms) == (0, summary.cpu_ms)
+    least = summary.macs / cpu.int8_macs_per_ns / 1e6 + summary.nodes * cpu.node_us / 1e3
+    assert least <= summary.cpu_ms < 2 * least
+    assert "on the CPU (uncalibrated: nothing was measured for the CPU, which takes 100%" in str(
+        summary
+    )
+    figures = {row["figure"]: row for row in qc.compare(whole, none).figures}
+    assert figures["latency_ms"]["ratio"] == summary.cpu_ms / whole.summary.npu_ms
+    assert (figures["cpu_ms"]["after"], figures["latency_is_partial"]["after"]) == (
+        summary.cpu_ms,
+        True,
+    )
+
+
+def test_a_blob_keeps_the_cpu_of_its_target():
+    slow, fast = (qc.compile(MODEL, target=name, skip_nodes=[0]) for name in ("qcs6490", "sm8850"))
+    assert qc.load(slow.to_bytes()).summary.cpu_ms == slow.summary.cpu_ms > fast.summary.cpu_ms
+    assert slow.summary.latency_ms == slow.summary.npu_ms + slow.summary.cpu_ms
+
+
+@pytest.mark.parametrize(
+    ("options", "caveat"),
+    [
+        ({"vtcm_mb": 1}, "less VTCM"),
+        ({"hvx_threads": 1}, "fewer HVX threads"),
+        ({"performance_mode": "balance"}, "clocks below burst"),
+        ({"target": "sm7550"}, "borrowed from sm8550"),
+        ({"target": "sm8250"}, "this target"),
+        ({"target": ROOT / "tests/released/1/target.toml"}, "of an earlier release"),
+    ],
+)
+def test_no_error_is_stated_where_nothing_was_measured(options, caveat):
+    summary = qc.compile(MODEL, **options).summary
+    assert summary.latency_error is None and caveat in summary.latency_caveat
+    assert "typically" not in str(summary) + summary._repr_html_()
+
+
+def test_a_copy_of_a_target_file_keeps_its_error_until_a_figure_is_edited(tmp_path):
+    text, path = load_target("sm8650").path.read_text(), tmp_path / "mine.toml"
+    path.write_text(text.replace("sm8650", "mine"))
+    assert qc.compile(MODEL, target=path).summary.latency_error.median > 0
+    path.write_text(re.sub(r"clock_ghz = .*", "clock_ghz = 3.0", text))
+    summary = qc.compile(MODEL, target=path).summary
+    assert summary.latency_error is None and "edited" in summary.latency_caveat
