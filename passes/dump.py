@@ -15,7 +15,8 @@ from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant, WeightsPrinter
 from qcompiler.errors import ModelError
-from qcompiler.files import make_folder, write_atomically
+from qcompiler.files import make_folder, save, user_path, write_atomically
+from qcompiler.kinds import IR
 from qcompiler.universe import UNIVERSE
 
 
@@ -57,7 +58,7 @@ def ir_context() -> Context:
 def read_module(path: str | os.PathLike[str]) -> tuple[ModuleOp, Callable[[Operation], str]]:
     """Parse a file. Return its module, not yet verified, and what gives an op's `file:line: `."""
     try:
-        text = Path(path).read_text("utf-8-sig")
+        text = (path := user_path(path)).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     parser = _PlacingParser(ir_context(), text, os.fspath(path))
@@ -87,7 +88,7 @@ def write_module(module: ModuleOp, path: Path) -> None:
             make_folder(file.parent)
             np.save(content := io.BytesIO(), constant.values)
             write_atomically(file, [content.getbuffer()])
-    write_atomically(path, [text.encode()])
+    save(path, IR, [text.encode()])
 
 
 class Dumper:
@@ -96,7 +97,7 @@ class Dumper:
     def __init__(
         self, folder: str | os.PathLike[str], then: Callable[[str, ModuleOp], None] | None = None
     ) -> None:
-        self._folder = Path(folder)
+        self._folder = user_path(folder)
         self._then = then
         self._count = 0
 

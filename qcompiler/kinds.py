@@ -9,35 +9,43 @@ HEAD_BYTES = 256
 
 class Kind(NamedTuple):
     name: str
-    start: bytes
-    """A regular expression for the first bytes."""
+    start: bytes | None
+    """A regular expression for the first bytes, unless they may be anything."""
+    suffix: str | None = None
+    """Of a kind that qcompiler writes."""
     to_model: str = ""
     """How to get a TFLite model from such a file."""
 
     def begins(self, head: bytes | memoryview) -> bool:
-        return bool(re.match(self.start, bytes(head[:HEAD_BYTES]), re.DOTALL))
+        return bool(self.start and re.match(self.start, bytes(head[:HEAD_BYTES]), re.DOTALL))
 
 
-MODEL = Kind("a TFLite model", rb"....TFL3")
-BLOB = Kind("a context blob", rb"QCONTEXT", "it is compiled already, so load or run it")
-ARRAY = Kind("a NumPy array", rb"\x93NUMPY")
-PAGE = Kind("an HTML page", rb"(?i)\s*<(!doctype html|html)", "download the raw file")
+MODEL = Kind("a TFLite model", rb"....TFL3", ".tflite")
+BLOB = Kind("a context blob", rb"QCONTEXT", ".qctx", "it is compiled already, so load or run it")
+ARRAY = Kind("a NumPy array", rb"\x93NUMPY", ".npy")
+PAGE = Kind("an HTML page", rb"(?i)\s*<(!doctype html|html)", ".html", "download the raw file")
+IR = Kind("MLIR text", rb'\s*"?builtin\.module', ".mlir")
+TRACE = Kind("a trace", rb'{"displayTimeUnit"', ".json")
+PROFILE = Kind("a profile", rb'{\s*"format":\s*"qcompiler', ".json")
+JSON = Kind("a JSON table", None, ".json")
+CSV = Kind("a CSV table", rb"\w+(,\w+)+\r\n", ".csv")
+RAW = Kind("a raw tensor", None, ".raw")
 KINDS = (
-    *(MODEL, BLOB, ARRAY, PAGE),
+    *(MODEL, BLOB, ARRAY, PAGE, IR, TRACE, PROFILE, CSV),
     Kind(
         "a zip archive, such as a .task bundle",
         rb"\0{0,8}PK\x03\x04",  # MediaPipe pads the front, to align the models inside.
-        "unzip it, and give a .tflite file from inside",
+        to_model="unzip it, and give a .tflite file from inside",
     ),
-    Kind("a .litertlm bundle", rb"LITERTLM", "give the .tflite file that was packed into it"),
+    Kind("a .litertlm bundle", rb"LITERTLM", to_model="give the .tflite file that it packs"),
     Kind(
         "a Git LFS pointer",
         rb"version https://git-lfs\.github\.com/spec/",
-        "fetch the file itself with `git lfs pull`",
+        to_model="fetch the file itself with `git lfs pull`",
     ),
-    Kind("a gzip file", rb"\x1f\x8b\x08", "unpack it first"),
-    Kind("an HDF5 file, as Keras saves", rb"\x89HDF\r\n", "convert it to .tflite first"),
-    Kind("a GGUF model", rb"GGUF", "export the original model to .tflite"),
+    Kind("a gzip file", rb"\x1f\x8b\x08", to_model="unpack it first"),
+    Kind("an HDF5 file, as Keras saves", rb"\x89HDF\r\n", to_model="convert it to .tflite first"),
+    Kind("a GGUF model", rb"GGUF", to_model="export the original model to .tflite"),
 )
 
 

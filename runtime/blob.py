@@ -6,7 +6,6 @@
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +13,8 @@ import numpy as np
 import xxhash
 
 from qcompiler.errors import BlobError
-from qcompiler.files import write_atomically
+from qcompiler.files import save, user_path
+from qcompiler.kinds import BLOB, kind_of
 from qcompiler.qhpi import Array
 from qcompiler.runtime.bounds import check_manifest
 from qcompiler.runtime.manifest import (
@@ -79,7 +79,7 @@ class _Index(msgspec.Struct, frozen=True):
 
 
 def write_blob(blob: Blob, path: str | os.PathLike[str]) -> None:
-    write_atomically(path, blob_chunks(blob))
+    save(path, BLOB, blob_chunks(blob))
 
 
 def blob_chunks(blob: Blob) -> Iterator[bytes | memoryview]:
@@ -110,7 +110,7 @@ def read_blob(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -
     if isinstance(source, bytes | bytearray | memoryview):
         name, file, data = "the blob", None, _aligned_copy(source)
     elif isinstance(source, str | os.PathLike):
-        file = MappedFile(Path(source))
+        file = MappedFile(user_path(source))
         name, data = os.fspath(source), file.data
     else:
         raise BlobError(f"a blob is a path or bytes, not {type(source).__name__}")
@@ -142,6 +142,8 @@ def _check_envelope(name: str, data: Array) -> tuple[int, int]:
         raise BlobError(f"{name} is empty: {_REMEDY}")
     if head[4:8] == b"TFL3":
         raise BlobError(f"{name} is a TFLite model, not a context blob: compile it first")
+    if (kind := kind_of(data.data)) and kind != BLOB:
+        raise BlobError(f"{name} is not a context blob, but {kind.name}")
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise BlobError(f"{name} is not a context blob: make one with `qcompiler compile`")
     if len(head) < _HEADER.size:

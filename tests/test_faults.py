@@ -61,11 +61,11 @@ def test_a_kill_during_a_save_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_a_full_disk_leaves_the_old_file(context, tmp_path, monkeypatch, has_nameless_files):
     if not has_nameless_files:
         monkeypatch.delattr(os, "O_TMPFILE", raising=False)
-    (path := tmp_path / "blob").write_bytes(b"old")
+    (path := tmp_path / "blob.qctx").write_bytes(b"old")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        with pytest.raises(qc.OutputError, match=r"cannot write .*blob: File too large"):
+        with pytest.raises(qc.OutputError, match=r"cannot write .*qctx: File too large"):
             context.save(path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

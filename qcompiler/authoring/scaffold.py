@@ -9,7 +9,7 @@ from pathlib import Path
 from string import Template
 
 from qcompiler.errors import OutputError
-from qcompiler.files import make_folder, write_atomically
+from qcompiler.files import make_folder, user_path, write_atomically
 from qcompiler.qhpi import DEFAULT_PACKAGE
 
 _FILES = {
@@ -23,7 +23,8 @@ _TAKEN = {DEFAULT_PACKAGE, "qcompiler", "numpy", "pytest", "setup", *sys.stdlib_
 
 def new_package(folder: str | os.PathLike[str]) -> list[Path]:
     """Write a package that is named after its folder, and return its files."""
-    name = _module_name(Path(folder).resolve().name)
+    folder = user_path(folder)
+    name = _module_name(folder.resolve().name)
     paths = [Path(folder, Template(target).substitute(name=name)) for target in _FILES.values()]
     for path in filter(os.path.lexists, paths):
         raise OutputError(f"{path} is there already: choose another folder")

@@ -8,14 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from qcompiler.errors import InputError
+from qcompiler.files import user_path
+from qcompiler.kinds import ARRAY
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
-_NPY_MAGIC = b"\x93NUMPY"
-
 
 def read_inputs(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Array]:
-    """Read one file for each input: in order, or as NAME=PATH."""
+    return list(map(read_array, input_paths(files, specs), specs))
+
+
+def input_paths(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Path]:
+    """Return each input's file. They are given in order, or as NAME=PATH."""
     names = [spec.name for spec in specs]
     named = {
         position: file.removeprefix(f"{name}=")
@@ -27,15 +31,15 @@ def read_inputs(files: Sequence[str], specs: Sequence[TensorSpec]) -> list[Array
     if not len(files) == len(named) + len(rest) == len(specs):
         wanted = ", ".join(f"{spec.name!r} {spec}" for spec in specs)
         raise InputError(f"give one file for each input ({wanted}), not {len(files)}")
-    return [read_array(named.get(at) or rest.pop(0), spec) for at, spec in enumerate(specs)]
+    return [user_path(named[at] if at in named else rest.pop(0)) for at in range(len(specs))]
 
 
-def read_array(path: str, spec: TensorSpec) -> Array:
+def read_array(path: Path, spec: TensorSpec) -> Array:
     expected = math.prod(spec.shape) * spec.dtype.itemsize
     try:
-        with Path(path).open("rb") as file:
+        with path.open("rb") as file:
             content = file.read(expected + 1)
-        if content.startswith(_NPY_MAGIC) or path.endswith(".npy"):
+        if ARRAY.begins(content) or path.suffix == ARRAY.suffix:
             array: Array = np.lib.format.open_memmap(path, "r")
             is_sample = (1, *array.shape) == spec.shape  # One image is often saved without a batch.
             return array[None] if is_sample else array
@@ -45,7 +49,7 @@ def read_array(path: str, spec: TensorSpec) -> Array:
         ) from error
     if len(content) != expected:
         raise InputError(
-            f"{path} has {Path(path).stat().st_size} bytes, "
+            f"{path} has {path.stat().st_size} bytes, "
             f"and input {spec.name!r} takes {expected}: {spec}"
         )
     return np.frombuffer(content, spec.dtype).reshape(spec.shape)

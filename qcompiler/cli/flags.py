@@ -4,11 +4,12 @@ import argparse
 import re
 from collections.abc import Collection
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 from qcompiler.compiling.options import OPTIMIZATIONS, RUNTIMES, CompileOptions
-from qcompiler.errors import OptionError, OutputError
+from qcompiler.errors import OptionError
+from qcompiler.files import user_path
+from qcompiler.kinds import BLOB, HEAD_BYTES, IR, MODEL, kind_of
 from qcompiler.running.context import Context, load
 
 _SWITCH = {"action": argparse.BooleanOptionalAction}
@@ -88,18 +89,19 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 def is_model(path: str) -> bool:
     """Tell a `.tflite` file from a blob. The loader words what is wrong with anything else."""
     try:
-        with Path(path).open("rb") as file:
-            return file.read(8)[4:] == b"TFL3"
+        with user_path(path).open("rb") as file:
+            kind = kind_of(file.read(HEAD_BYTES))
     except OSError:
-        return path.endswith(".tflite")
+        kind = None
+    # An archive or a pointer is named, with its remedy, by the reader of models.
+    is_packed = kind is not None and kind.suffix is None and not path.endswith(".qctx")
+    return kind == MODEL or is_packed or (kind not in (BLOB, IR) and path.endswith(".tflite"))
 
 
-def refuse_to_overwrite(inputs: Collection[str], *outputs: str | None) -> None:
-    taken = {Path(path).resolve() for path in inputs}
-    for output in filter(None, outputs):
-        if Path(output).resolve() in taken:
-            raise OutputError(f"{output} is an input or another output: give it a name of its own")
-        taken.add(Path(output).resolve())
+def option_files(arguments: argparse.Namespace) -> list[str]:
+    """Return the files that the compiler's flags may name: inputs, for `check_outputs`."""
+    given = vars(arguments)
+    return [*filter(None, [given.get("target")]), *given.get("op_packages", ())]
 
 
 def open_context(path: str, arguments: argparse.Namespace) -> Context:

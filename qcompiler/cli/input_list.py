@@ -5,12 +5,13 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from qcompiler.errors import InputError
+from qcompiler.files import user_path
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
@@ -33,10 +34,10 @@ class InputFile(NamedTuple):
     def opened(self) -> Iterator[BinaryIO]:
         """Open the file, if it has the input's size."""
         try:
-            found = Path(self.path).stat().st_size
+            found = user_path(self.path).stat().st_size
             problem = f"{self.path!r} has {found} bytes"
-            if found == _bytes(self.spec) or Path(self.path).is_dir():
-                with Path(self.path).open("rb") as file:
+            if found == _bytes(self.spec) or user_path(self.path).is_dir():
+                with user_path(self.path).open("rb") as file:
                     yield file
                 return
         except (OSError, ValueError) as error:
@@ -57,7 +58,7 @@ def read_input_list(
         if spec.dtype.kind == "O":
             raise InputError(f"input {spec.name!r} has a type that no raw file can hold")
     try:
-        lines = Path(path).read_text("utf-8-sig").split("\n")
+        lines = user_path(path).read_text("utf-8-sig").split("\n")
     except OSError as error:
         raise InputError(f"cannot read the input list {path}: {error.strerror}") from error
     except ValueError as error:

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,8 +17,9 @@ from qcompiler.cli.input_list import InputFile, read_input_list, result_paths
 from qcompiler.cli.program import guarded
 from qcompiler.delegate import Options, QnnDelegate
 from qcompiler.delegate.options import choices_of
-from qcompiler.errors import OptionError
-from qcompiler.files import make_folder, write_atomically
+from qcompiler.errors import OptionError, OutputError
+from qcompiler.files import check_outputs, make_folder, save, user_path
+from qcompiler.kinds import PROFILE, RAW
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.interpreter import open_interpreter, read_tensor
 from qcompiler.report.text import printable
@@ -107,6 +110,10 @@ def _options(arguments: argparse.Namespace) -> Options:
 def _run(arguments: argparse.Namespace) -> None:
     options, model = _options(arguments), read_model(arguments.model)
     inferences = _inferences(arguments.input, model)
+    profile = Path(arguments.profiling_output_dir or arguments.output, PROFILE_FILE)
+    outputs = [(path, RAW) for path in _earlier_results(arguments.output) if path.suffix == ".raw"]
+    read = [arguments.model, arguments.input, *(file.path for line in inferences for file in line)]
+    check_outputs([*outputs, (profile if options.profiling else None, PROFILE)], read)
     print(printable(f"Model: [{arguments.model}]"))
     print(printable(f"Input list: [{arguments.input}]"))
     print(f"Total number of inferences: [{len(inferences)}]")
@@ -116,7 +123,6 @@ def _run(arguments: argparse.Namespace) -> None:
         with _litert_errors():
             interpreter = open_interpreter(arguments.model, arguments.cpu_kernels)
             return _infer(interpreter, model.subgraphs[0], inferences, arguments)
-    profile = Path(arguments.profiling_output_dir or arguments.output, PROFILE_FILE)
     if options.profiling:
         make_folder(profile.parent)
     with QnnDelegate(options) as delegate, delegate.original_errors():
@@ -125,7 +131,7 @@ def _run(arguments: argparse.Namespace) -> None:
             print(replace(summary, model=Path(arguments.model).name))
         _infer(interpreter, model.subgraphs[0], inferences, arguments)
         if options.profiling:
-            write_atomically(profile, [delegate.get_profiling_result()])
+            save(profile, PROFILE, [delegate.get_profiling_result()])
             print(printable(f"Profile: [{profile}]"))
 
 
@@ -153,17 +159,41 @@ def _infer(
         start = time.perf_counter()
         interpreter.invoke()
         elapsed_ms = 1e3 * (time.perf_counter() - start)
+        if number == 0:  # Only now is it clear that there will be results to take their place.
+            _remove_earlier_results(flags.output)
         folder = Path(flags.output, f"Result_{number}")
         for tensor, path in zip(main.outputs, paths, strict=True):
             result = read_tensor(interpreter._interpreter, tensor.index, 0)
             make_folder((folder / path).parent)
             content = b"".join(result.flat) if result.dtype.kind == "O" else result.tobytes()
-            write_atomically(folder / path, [content])
+            save(folder / path, RAW, [content])
         if flags.verbose:
             tqdm.write(
                 printable(f"{files[0].place}: {elapsed_ms:.2f} ms on this host, in {folder}")
             )
     print(printable(f"Outputs: [{flags.output}]"))
+
+
+def _earlier_results(output: str) -> Iterator[Path]:
+    """Yield all that the folders Result_N hold, and each folder after its content."""
+    for top in user_path(output).glob("Result_*"):
+        if re.fullmatch(r"Result_\d+", top.name):
+            if top.is_symlink() or not top.is_dir():
+                raise OutputError(f"{top} is no folder of results: give another --output")
+            for folder, _, names in os.walk(top, topdown=False):
+                yield from (Path(folder, name) for name in (*names, ""))
+
+
+def _remove_earlier_results(output: str) -> None:
+    """A file that this program cannot have written stays, and so does its folder."""
+    for path in list(_earlier_results(output)):
+        try:
+            if path.is_dir() and not any(path.iterdir()):
+                path.rmdir()
+            elif path.suffix == RAW.suffix and not path.is_dir():
+                path.unlink()
+        except OSError as error:
+            raise OutputError(f"cannot remove the old result {path}: {error.strerror}") from error
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from xdsl.dialects.builtin import ModuleOp
@@ -11,12 +10,14 @@ from xdsl.passes import ModulePass, PassPipeline
 from xdsl.universe import Universe
 from xdsl.utils.exceptions import ParseError
 
-from qcompiler.cli.flags import add_compile_flags, compile_keywords, is_model
+from qcompiler.cli.flags import add_compile_flags, compile_keywords, is_model, option_files
 from qcompiler.cli.program import guarded
 from qcompiler.compiling.driver import read_resized, settings_for
 from qcompiler.compiling.options import CompileOptions
 from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import ModelError, OptionError
+from qcompiler.files import check_outputs, user_path
+from qcompiler.kinds import IR
 from qcompiler.passes.dump import ir_context, print_module, read_module, write_module
 from qcompiler.passes.pipeline import PASSES
 from qcompiler.passes.settings import configure, settings_of
@@ -48,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, first: Sequence[ModulePass]) -> None:
+    check_outputs([(arguments.output, IR)], [arguments.input, *option_files(arguments)])
     try:
         chosen = PassPipeline.parse_spec(Universe.get_multiverse().all_passes, arguments.pipeline)
     except (ValueError, TypeError, ParseError) as error:
@@ -58,7 +60,7 @@ def _run(arguments: argparse.Namespace, first: Sequence[ModulePass]) -> None:
         if problem := problem_in(module):
             raise ModelError(f"the IR is invalid after {stage.name}: {problem}")
     if arguments.output:
-        write_module(module, Path(arguments.output))
+        write_module(module, user_path(arguments.output))
     else:
         sys.stdout.write(print_module(module)[0])
 

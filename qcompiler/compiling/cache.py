@@ -4,19 +4,19 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 from msgspec.structs import replace
 
-from qcompiler.compiling.fingerprint import fingerprint
 from qcompiler.compiling.options import CompileOptions
 from qcompiler.errors import BlobError, OutputError
-from qcompiler.files import make_folder
-from qcompiler.qhpi import DEFAULT_PACKAGE
+from qcompiler.files import make_folder, user_path
+from qcompiler.qhpi import DEFAULT_PACKAGE, OpPackage
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.packages import installed_packages
 from qcompiler.runtime.blob import FORMAT_VERSION, Blob, read_blob, write_blob
@@ -55,8 +55,15 @@ def cached(
     """Restore a model's blob, or else build and save it. A failing cache is logged, no more."""
     assert options.cache_dir and options.model_token
     log = log or logging.getLogger("qcompiler.cache")
-    key = _key(model, file, options, registry)
-    folder, stem = Path(options.cache_dir), _stem(options.model_token)
+    customs = {node.op for graph in model.subgraphs for node in graph.nodes if node.is_custom}
+    given = [*registry.packages.values()] if options.op_packages else []
+    # An installed package may claim a custom op, or supply ops that another package creates.
+    installed = [*installed_packages()] if customs or given else []
+    claimants = (package for package in installed if customs & _claims(package).keys())
+    if not _have_keys([*given, *claimants], log):
+        return build()
+    key = _key(model, file, options, [*given, *installed])
+    folder, stem = user_path(options.cache_dir), _stem(options.model_token)
     path = folder / f"{stem}-{'-'.join(key)}.qctx"
     try:
         if path.exists():
@@ -69,6 +76,8 @@ def cached(
     except (BlobError, OSError, ValueError) as error:
         log.warning("cache: compiling again, since the entry cannot be used: %s", error)
     blob = build()
+    if not _have_keys(registry.packages.values(), log):
+        return blob
     try:
         make_folder(folder)
         _sweep(folder)
@@ -80,15 +89,24 @@ def cached(
     return blob
 
 
+def _have_keys(packages: Iterable[OpPackage], log: logging.Logger) -> bool:
+    """Only its author can tell what a package's code reads. The built-in one has our version."""
+    lacking = [p.name for p in packages if p.cache_key is None and p.name != DEFAULT_PACKAGE]
+    if lacking:
+        log.warning("cache: not used, since the op package %r declares no cache_key", lacking[0])
+    return not lacking
+
+
+def _claims(package: OpPackage) -> dict[str, str]:
+    return {claim: name for name, info in package.ops.items() for claim in info.claimed_ops}
+
+
 def _key(
-    model: Model, file: bytes | memoryview, options: CompileOptions, registry: Registry
+    model: Model, file: bytes | memoryview, options: CompileOptions, packages: Iterable[OpPackage]
 ) -> Key:
     names = [field.name for field in fields(options) if field.name not in _NOT_CHOICES]
-    choices = fingerprint([options.recorded(), *(getattr(options, name) for name in names)])
-    # The first is the built-in one, which goes with the compiler's version.
-    packages = [*registry.packages.values()][1:] if options.op_packages else []
-    if any(node.is_custom for subgraph in model.subgraphs for node in subgraph.nodes):
-        packages += installed_packages()
+    choices = _plain([options.recorded(), *(getattr(options, name) for name in names)])
+    keyed = (package for package in packages if package.cache_key is not None)
     chip = options.chip
     return Key(
         _digest([*map(structure_digest, model.subgraphs), model.signatures]),
@@ -97,8 +115,16 @@ def _key(
         _digest(choices),
         _digest(replace(chip, path=Path(), title="", aliases=(), grades={})),
         _digest((__version__, FORMAT_VERSION, _CACHE_VERSION)),
-        _digest(fingerprint(packages)),
+        _digest([(p.name, p.version, p.cache_key, _claims(p)) for p in keyed]),
     )
+
+
+def _plain(value: Any) -> object:
+    """Return an option's value in a form that prints alike in every process."""
+    if isinstance(value, Mapping | Set):
+        members = value.items() if isinstance(value, Mapping) else value
+        return sorted(ascii(_plain(member)) for member in members)
+    return [*map(_plain, value)] if np.iterable(value) and not isinstance(value, str) else value
 
 
 def _digest(value: object) -> str:

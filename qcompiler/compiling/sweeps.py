@@ -12,6 +12,7 @@ from typing import Any
 from qcompiler.compiling.compiler import compile_with
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
 from qcompiler.errors import Error, FallbackWarning, OptionError
+from qcompiler.files import file_name, user_path
 from qcompiler.report.records import Records
 
 _Model = str | os.PathLike[str]
@@ -54,7 +55,7 @@ def sweep(
     given = [os.fspath(path) for path in paths]
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     cases = list(product(given, settings))
-    jobs = [(str(Path(path).absolute()), _anchored(options | own)) for path, own in cases]
+    jobs = [(str(user_path(path).absolute()), _anchored(options | own)) for path, own in cases]
     outcomes = _on(executor, jobs) if executor else _on_processes(jobs, workers)
     hidden = None if progress is None else not progress
     results = dict(tqdm(outcomes, total=len(jobs), unit="compile", leave=False, disable=hidden))
@@ -85,7 +86,7 @@ def _anchored(options: dict[str, Any]) -> dict[str, Any]:
 
     def anchor(value: Any, suffix: str = "") -> Any:
         is_path = isinstance(value, str | os.PathLike) and os.fspath(value).endswith(suffix)
-        return str(Path(value).absolute()) if is_path and value else value
+        return str(user_path(value).absolute()) if is_path and value else value
 
     suffixes = {"cache_dir": "", "dump_ir": "", "target": ".toml", "op_packages": ".py"}
     return options | {
@@ -164,7 +165,7 @@ def _failure(message: str) -> _Row:
 
 def _short_names(paths: list[str]) -> dict[str, str]:
     """Name models by their files, unless two would then look alike."""
-    names = {path: Path(path).name for path in paths}
+    names = {path: file_name(path) for path in paths}
     return names if len({*names.values()}) == len(names) else {path: path for path in paths}
 
 

@@ -59,4 +59,4 @@ def _mapped(package: OpPackage, ops_map: Mapping[str, str]) -> OpPackage:
             )
         claims[name].append(custom)
     ops = [replace(info, claims=claims[name]) for name, info in package.ops.items()]
-    return OpPackage(package.name, ops, package.version)
+    return OpPackage(package.name, ops, package.version, cache_key=package.cache_key)

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import OptionError
+from qcompiler.files import user_path
 from qcompiler.tflite.reader import ModelSource, read_model
 
 Kernels = Literal["reference", "optimized", "default"]
@@ -23,7 +23,7 @@ _RESOLVERS = {
 
 def path_or_bytes(model: ModelSource) -> str | bytes:
     """Return a model in a form that LiteRT takes, and that another process can be sent."""
-    return str(Path(model).resolve()) if isinstance(model, str | os.PathLike) else bytes(model)
+    return str(user_path(model).resolve()) if isinstance(model, str | os.PathLike) else bytes(model)
 
 
 def open_interpreter(
@@ -41,7 +41,8 @@ def open_interpreter(
 
     def open_(source: str | bytes) -> Any:
         return Interpreter(
-            **{"model_path" if isinstance(source, str) else "model_content": source},
+            # As bytes, since a file's name need not be UTF-8.
+            **{"model_path" if isinstance(source, str) else "model_content": os.fsencode(source)},
             experimental_delegates=list(delegates),
             experimental_op_resolver_type=OpResolverType[_RESOLVERS[kernels]],
             experimental_preserve_all_tensors=preserve_tensors,

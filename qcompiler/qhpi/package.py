@@ -91,12 +91,26 @@ class OpInfo:
 
 
 class OpPackage:
-    """A named set of ops. Making one checks it: faults raise, and doubts warn."""
+    """A named set of ops. Making one checks it: faults raise, and doubts warn.
 
-    def __init__(self, name: str, ops: Iterable[OpInfo], version: str = "0") -> None:
+    A compile that uses the package is cached only if it has a `cache_key`, which its author changes
+    with anything that its code does or reads.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        ops: Iterable[OpInfo],
+        version: str = "0",
+        *,
+        cache_key: str | bytes | None = None,
+    ) -> None:
         if not isinstance(name, str) or not name or "::" in name:
             raise PackageError(f"{name!r} cannot name a package: it is empty or holds '::'")
+        if not isinstance(cache_key, str | bytes | None):
+            raise PackageError(f"the cache_key of {name} is {cache_key!r}: give a string or bytes")
         self.name = name
+        self.cache_key = cache_key
         self.version = str(version)
         self.ops: dict[str, OpInfo] = {}
         """By full name."""

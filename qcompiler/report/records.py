@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from qcompiler.files import write_atomically
+from qcompiler.files import save
+from qcompiler.kinds import CSV
 from qcompiler.report.markup import Html, card, tag
 from qcompiler.report.text import size, table
 
@@ -41,7 +42,7 @@ class Records(list[dict[str, Any]]):
         return text.getvalue()
 
     def save_csv(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(path, [self.to_csv().encode(errors="backslashreplace")])
+        save(path, CSV, [self.to_csv().encode(errors="backslashreplace")])
 
     def _html(self) -> Html:
         kinds = {key: ".number" if self._is_numeric(key) else "" for key in self._keys()}

@@ -5,7 +5,8 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from qcompiler.files import write_atomically
+from qcompiler.files import save
+from qcompiler.kinds import PAGE, TRACE
 from qcompiler.report import origin, overview
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.findings import Findings, find
@@ -89,8 +90,8 @@ class Report:
             from qcompiler.report.ir import lines_of, packed
 
             stages = packed(origin.stages_of(self._context, lambda _, module: lines_of(module)))
-        write_atomically(path, [report_page(self._analysis, self.findings, stages).encode()])
+        save(path, PAGE, [report_page(self._analysis, self.findings, stages).encode()])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline as Chrome trace JSON, for Perfetto."""
-        write_atomically(path, [json.dumps(trace_of(self._analysis)).encode()])
+        save(path, TRACE, [json.dumps(trace_of(self._analysis)).encode()])

@@ -1,15 +1,15 @@
 """A compiled model: running it, saving it and loading it."""
 
 import os
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from qcompiler.errors import PackageError
 from qcompiler.qhpi import DEFAULT_PACKAGE, Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.inner import InnerTensor, Probe
-from qcompiler.running.packages import PackageSource, registry_of
+from qcompiler.running.packages import PackageSource, listed, portable, registry_of
 from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
 from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
@@ -34,12 +34,20 @@ class Context:
         registry: Registry,
         instruction_set: str | None = None,
         origin: "tuple[ModelSource, CompileOptions] | None" = None,
+        op_packages: Iterable[PackageSource] = (),
     ) -> None:
         self._blob = blob
         self._registry = registry
         self._runner = Runner(blob, registry, instruction_set)
         self._calls: dict[str | None, tuple[Graph, list[TensorSpec], dict[str, int]]] = {}
         self._origin = origin
+        sources = origin[1].op_packages if origin else op_packages
+        is_built_in = blob.manifest.packages.keys() <= {DEFAULT_PACKAGE}
+        self._op_packages = [] if is_built_in else [*map(portable, listed(sources or ()))]
+
+    def __reduce__(self) -> tuple[Callable[[bytes], "Context"], tuple[bytes]]:
+        """Pickle as the blob, with the op packages that it needs. A model's state stays behind."""
+        return partial(load, op_packages=self._op_packages), (self.to_bytes(),)
 
     def __repr__(self) -> str:
         return f"<Context of {self._blob.manifest.model} for {self._blob.manifest.target}>"
@@ -157,6 +165,7 @@ def load(
     """
     if instruction_set is not None:
         choose_instruction_set(instruction_set)
+    op_packages = listed(op_packages)
     opened, registry = read_blob(blob), registry_of(op_packages)
     for name, version in opened.manifest.packages.items():
         registry.discover(name=name)
@@ -172,7 +181,7 @@ def load(
                 f"the blob needs version {version} of the op package {name!r}, not {given}: "
                 "give that version, or compile the model again"
             )
-    return Context(opened, registry, instruction_set)
+    return Context(opened, registry, instruction_set, op_packages=op_packages)
 
 
 def _named_outputs(graph: Graph, names: dict[str, int]) -> list[tuple[int, str | None]]:

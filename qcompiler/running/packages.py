@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import cast
 
 from qcompiler.errors import PackageError
+from qcompiler.files import user_path
 from qcompiler.ops import builtin_package
 from qcompiler.qhpi import OpPackage, RegistrationWarning
 from qcompiler.qhpi.package import Registry
@@ -21,11 +22,24 @@ ENTRY_POINT_GROUP = "qcompiler.op_packages"
 PackageSource = OpPackage | ModuleType | str | os.PathLike[str]
 
 
+def listed(sources: PackageSource | Iterable[PackageSource]) -> list[PackageSource]:
+    is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
+    return list(cast(Iterable[PackageSource], sources if is_list else [sources]))
+
+
+def portable(source: PackageSource) -> PackageSource:
+    """Name a package so that another process finds it, from any working folder."""
+    if isinstance(source, ModuleType):
+        return source.__name__
+    is_path = isinstance(source, str | os.PathLike) and (
+        os.fspath(source).endswith(".py") or (user_path(source) / "pyproject.toml").is_file()
+    )
+    return user_path(cast(str, source)).absolute() if is_path else source
+
+
 def registry_of(sources: PackageSource | Iterable[PackageSource]) -> Registry:
     """Return the built-in package and the given ones. Installed ones join when they are needed."""
-    is_list = isinstance(sources, Iterable) and not isinstance(sources, str)
-    listed = cast(Iterable[PackageSource], sources if is_list else [sources])
-    given = (package for source in listed for package in load_packages(source))
+    given = (package for source in listed(sources) for package in load_packages(source))
     return Registry([builtin_package(), *given], installed_packages)
 
 
@@ -70,7 +84,7 @@ def _packages_of_entry_point(name: str) -> list[OpPackage]:
 
 
 def _imported(name: str) -> Iterable[object]:
-    path = Path(name)
+    path = user_path(name)
     if name.endswith(".py") and not path.is_file():
         raise PackageError(f"cannot load the op package {name}: there is no such file")
     try:

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from qcompiler.errors import OptionError
+from qcompiler.files import user_path
 from qcompiler.targets.reader import read_target
 from qcompiler.targets.target import Target
 
@@ -20,15 +21,15 @@ def list_targets() -> list[Target]:
 def load_target(target: str | os.PathLike[str]) -> Target:
     """Return a built-in target by any of its names, or read a target file."""
     if isinstance(target, os.PathLike):
-        return read_target(Path(target))
+        return read_target(user_path(target))
     if not isinstance(target, str):
         raise OptionError(f"target is {target!r}: give a name or the path of a target file")
     if target in _names():
         return _built_in(target)
     if Path(target).name != target or target.lower().endswith(".toml"):
-        return read_target(Path(target))
+        return read_target(user_path(target))
     if not _find(target) and os.path.isfile(target):  # noqa: PTH113 (Path's raises on long names)
-        return read_target(Path(target))
+        return read_target(user_path(target))
     return built_in_target(target)
 
 

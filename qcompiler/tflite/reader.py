@@ -3,7 +3,6 @@
 import mmap
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from qcompiler import limits
 from qcompiler.errors import ModelError
+from qcompiler.files import user_path
 from qcompiler.tflite import checks, schema
 from qcompiler.tflite.constants import Compressed, Sparsity, decode_constant, fill_empty_constants
 from qcompiler.tflite.flatbuffer import Flatbuffer, Table
@@ -57,7 +57,7 @@ def map_model(source: ModelSource) -> memoryview:
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path or bytes, not {type(source).__name__}")
     try:
-        with Path(source).open("rb") as file:
+        with user_path(source).open("rb") as file:
             if not file.peek(1):
                 raise ModelError(f"{source}: the file is empty")
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

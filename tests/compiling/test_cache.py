@@ -1,7 +1,6 @@
 import logging
 import os
 import resource
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,11 +10,11 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.compiling import driver
-from qcompiler.qhpi import Kernel, OpInfo, OpPackage
+from qcompiler.qhpi import Kernel, OpInfo, OpPackage, Signature
 from tests.support.delegate import delegated_nodes, htp, interpreter_with, invoke
 from tests.support.mixed import accumulator, sandwich
 from tests.support.oracle import random_inputs, reference_outputs
-from tests.support.plugins import EXAMPLES, FLAT, chain, inverter
+from tests.support.plugins import FLAT, chain, inverter
 from tests.support.shared import ROOT
 
 EXAMPLE = ROOT / "examples" / "shapes_int8.tflite"
@@ -59,7 +58,7 @@ def test_a_hit_gives_the_same_blob(compile_cached, caplog):
         (sandwich(), {"skip_nodes": range(1)}, "options"),
         (sandwich(), {"input_shapes": {"x": (2, 8)}}, "options"),
         (sandwich(), {"target": "sm8550"}, "target"),
-        (sandwich(), {"op_packages": [OpPackage("acme", [inverter()])]}, "packages"),
+        (sandwich(), {"op_packages": [OpPackage("acme", [inverter()], cache_key="1")]}, "packages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -76,26 +75,52 @@ def test_another_compiler_misses(compile_cached, caplog, monkeypatch):
     assert "differs in: compiler" in caplog.text
 
 
-def test_an_edit_to_a_package_file_misses(compile_cached, caplog, tmp_path):
-    path = shutil.copy(EXAMPLES / "swish.py", tmp_path)
-    for expected in ("no entry yet", "restored", "differs in: packages"):
-        if "differs" in expected:
-            (tmp_path / "swish.py").write_text((tmp_path / "swish.py").read_text() + "GAIN = 2\n")
-        compile_cached(chain("Swish"), op_packages=[path])
-        assert expected in caplog.text
+def costing(cycles, **details):
+    kernel = Kernel(lambda *_: None, [FLAT], [FLAT], cost=lambda *_: cycles)
+    return OpPackage("acme", [OpInfo("Op", [kernel])], **details)
 
 
-def test_what_a_packages_closures_hold_counts(compile_cached):
-    def package(cycles):
-        kernel = Kernel(lambda *_: None, [FLAT], [FLAT], cost=lambda *_: cycles)
-        return OpPackage("acme", [OpInfo("Op", [kernel])])
+def test_a_package_without_a_key_is_never_cached(compile_cached, caplog, tmp_path, monkeypatch):
+    def add(handle, outputs, inputs):
+        outputs[0].write(inputs[0].read() + inputs[1].read().item())
 
-    fast, slow = (compile_cached(chain(), op_packages=[package(n)]) for n in (1000, 9000))
-    assert slow.summary.cycles - fast.summary.cycles == 8000
+    info = OpInfo(
+        "Op",
+        [Kernel(add, [FLAT], [FLAT, Signature()])],
+        parameters=lambda _: [int(os.environ["STEP"])],
+    )
+    for step in (1, 2):
+        monkeypatch.setenv("STEP", str(step))
+        context = compile_cached(chain(), op_packages=[OpPackage("acme", [info])])
+        zeros = np.zeros(context.inputs[0].shape, context.inputs[0].dtype)
+        assert (context.run([zeros])[0] == step).all()
+    assert "the op package 'acme' declares no cache_key" in caplog.text
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_packages_key_decides(compile_cached, caplog):
+    def cycles(cost, key):
+        return compile_cached(chain(), op_packages=[costing(cost, cache_key=key)]).summary.cycles
+
+    first = cycles(1000, "a")
+    assert (cycles(9000, "a"), cycles(9000, b"b")) == (first, first + 8000)
+    assert "differs in: packages" in caplog.text
+    with pytest.raises(qc.PackageError, match="cache_key of acme is 1: give a string or bytes"):
+        costing(1, cache_key=1)
+
+
+@pytest.mark.parametrize(("op", "entries"), [("Op", 0), ("Other", 1)])
+def test_an_installed_package_counts_if_it_is_used(
+    compile_cached, tmp_path, monkeypatch, op, entries
+):
+    for module in ("compiling.cache", "running.packages"):
+        monkeypatch.setattr(f"qcompiler.{module}.installed_packages", lambda: [costing(1)])
+    compile_cached(chain(op))
+    assert len(list(tmp_path.iterdir())) == entries
 
 
 def test_a_hit_warns_of_fallbacks_again(compile_cached):
-    options = {"op_packages": [OpPackage("acme", [inverter()])], "vtcm_mb": 0.1}
+    options = {"op_packages": [OpPackage("acme", [inverter()], cache_key="1")], "vtcm_mb": 0.1}
     for _ in range(2):
         with pytest.warns(qc.FallbackWarning, match="node 0 runs on the CPU"):
             compile_cached(chain(shape=(1, 64, 64, 32)), **options)

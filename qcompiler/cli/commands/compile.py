@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from qcompiler.cli.flags import add_compile_flags, compile_keywords, refuse_to_overwrite
+from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
 from qcompiler.compiling.compiler import compile_with
 from qcompiler.compiling.options import CompileOptions, Hooks
+from qcompiler.files import check_outputs, user_path
+from qcompiler.kinds import BLOB
 from qcompiler.report.text import echo, table
 
 
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    refuse_to_overwrite([arguments.model], arguments.output)
+    check_outputs([(arguments.output, BLOB)], [arguments.model, *option_files(arguments)])
     with _progress() as on_stage:
         hooks = Hooks(on_stage=on_stage)
         context = compile_with(
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _is_standard_output(path: str) -> bool:
     try:
-        return os.path.samestat(Path(path).stat(), os.fstat(sys.stdout.fileno()))
+        return os.path.samestat(user_path(path).stat(), os.fstat(sys.stdout.fileno()))
     except (OSError, ValueError):
         return False
 

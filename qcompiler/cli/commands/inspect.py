@@ -5,11 +5,11 @@ import codecs
 import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 
 import msgspec
 
 from qcompiler.errors import OptionError
+from qcompiler.files import user_path
 from qcompiler.report.text import echo, printable, table
 from qcompiler.running.summary import summarize
 from qcompiler.running.tensors import spec_of
@@ -45,8 +45,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _profile_in(name: str) -> Profile | None:
     """A profile is JSON. Whatever else is wrong with a file, `read_blob` has words for."""
     with contextlib.suppress(OSError, ValueError):
-        if Path(name).is_file():
-            with Path(name).open("rb") as file:
+        if user_path(name).is_file():
+            with user_path(name).open("rb") as file:
                 if file.peek().removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
                     return read_profile(file.read())
     return None

@@ -3,7 +3,9 @@
 import argparse
 import sys
 
-from qcompiler.cli.flags import add_compile_flags, open_context, refuse_to_overwrite
+from qcompiler.cli.flags import add_compile_flags, open_context, option_files
+from qcompiler.files import check_outputs
+from qcompiler.kinds import CSV, PAGE, TRACE
 from qcompiler.report.text import echo, printable, summary_text
 
 
@@ -22,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     outputs = arguments.output, arguments.trace, arguments.nodes_csv
-    refuse_to_overwrite([arguments.model], *outputs)
+    inputs = [arguments.model, *option_files(arguments)]
+    check_outputs(zip(outputs, (PAGE, TRACE, CSV), strict=True), inputs)
     context = open_context(arguments.model, arguments)
     report = context.report
     if arguments.output:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qcompiler.cli.arrays import npy_bytes, read_inputs
-from qcompiler.cli.flags import add_compile_flags, open_context
-from qcompiler.files import make_folder, write_atomically
+from qcompiler.cli.arrays import input_paths, npy_bytes, read_inputs
+from qcompiler.cli.flags import add_compile_flags, open_context, option_files
+from qcompiler.files import check_outputs, make_folder, save
+from qcompiler.kinds import ARRAY, RAW
 from qcompiler.qhpi import Array
 from qcompiler.report.text import table
 from qcompiler.running.runner import CPU_KERNELS
@@ -32,7 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     context, signature = open_context(arguments.blob, arguments), arguments.signature
-    inputs = read_inputs(arguments.inputs, context.signature_inputs(signature))
+    taken, specs = context.signature_inputs(signature), context.signature_outputs(signature)
+    inputs, kind = read_inputs(arguments.inputs, taken), RAW if arguments.raw else ARRAY
+    names = (f"output_{position}{kind.suffix}" for position in range(len(specs)))
+    paths = [Path(arguments.output, name) for name in names] if arguments.output else []
+    read = [arguments.blob, *input_paths(arguments.inputs, taken), *option_files(arguments)]
+    check_outputs([(path, kind) for path in paths], read)
     outputs = context.run(
         inputs,
         signature=signature,
@@ -43,11 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if arguments.output:
         make_folder(arguments.output)
-        for position, array in enumerate(outputs):
-            name = f"output_{position}.{'raw' if arguments.raw else 'npy'}"
-            content = array.tobytes() if arguments.raw else npy_bytes(array)
-            write_atomically(Path(arguments.output, name), [content])
-    specs = context.signature_outputs(signature)
+        for path, array in zip(paths, outputs, strict=True):
+            save(path, kind, [array.tobytes() if arguments.raw else npy_bytes(array)])
     rows = [
         (position, spec.name, f"{array.dtype}{list(array.shape)}", _digest(array))
         for position, (spec, array) in enumerate(zip(specs, outputs, strict=True))

@@ -10,10 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qcompiler.cli.flags import add_compile_flags, compile_keywords, refuse_to_overwrite
+from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
 from qcompiler.compiling.sweeps import sweep
 from qcompiler.errors import OptionError
-from qcompiler.files import write_atomically
+from qcompiler.files import check_outputs, save
+from qcompiler.kinds import CSV, JSON
 from qcompiler.report.text import counted, echo, printable
 
 _AXES: dict[str, tuple[Callable[[str], Any], str]] = {
@@ -67,11 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Exit with 1 only if every compile failed."""
+    """Exit with 1 if every compile failed or, with --strict, if any did."""
     suffix = Path(arguments.output).suffix.lower() if arguments.output else None
     if suffix not in (None, ".csv", ".json"):
         raise OptionError(f"cannot tell the format of {arguments.output}: end it in .csv or .json")
-    refuse_to_overwrite(arguments.models, arguments.output)
+    inputs = [*arguments.models, *(arguments.over_target or ()), *option_files(arguments)]
+    check_outputs([(arguments.output, CSV if suffix == ".csv" else JSON)], inputs)
     over = {name: values for name in _AXES if (values := getattr(arguments, f"over_{name}"))}
     over |= {name.replace("-", "_"): [False, True] for name in arguments.vary}
     with _cluster(arguments.scheduler) as executor:
@@ -85,13 +87,13 @@ def run(arguments: argparse.Namespace) -> int:
     if suffix == ".csv":
         rows.save_csv(arguments.output)
     elif suffix:
-        write_atomically(arguments.output, [as_json.encode()])
+        save(arguments.output, JSON, [as_json.encode()])
     sys.stdout.flush()
     failures = Counter(row["error"] for row in rows if row["error"])
     for message, count in failures.items():
         text = f"qcompiler: {counted(count, 'compile')} of {len(rows)} failed: {printable(message)}"
         print(text, file=sys.stderr)
-    return int(failures.total() == len(rows))
+    return int(failures.total() >= (1 if "strict" in arguments else len(rows)))
 
 
 def _list_of(kind: Callable[[str], Any], example: str) -> Callable[[str], list[Any]]:
