@@ -9,7 +9,7 @@ from qcompiler.qhpi import Array, Kernel, Signature, Tensor
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.bounds import check_program
 from qcompiler.runtime.dataflow import describe_task
-from qcompiler.runtime.memory import Arenas
+from qcompiler.runtime.memory import Arenas, Workspace
 from qcompiler.runtime.program import Launch, Program
 
 
@@ -31,10 +31,16 @@ class _Match(NamedTuple):
 class Binder:
     """Checks a program, gives it memory, and binds its launches to kernels."""
 
-    def __init__(self, program: Program, constants: Sequence[Array], registry: Registry) -> None:
+    def __init__(
+        self,
+        program: Program,
+        constants: Sequence[Array],
+        registry: Registry,
+        workspace: Workspace | None = None,
+    ) -> None:
         check_program(program, constants)
         self.program = program
-        self.arenas = Arenas(program, constants)
+        self.arenas = Arenas(program, constants, workspace or Workspace())
         self._registry = registry
         self._matches: dict[object, _Match] = {}
         # All that a signature asks of a format, so that tiles of every shape share one search.

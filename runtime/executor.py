@@ -1,7 +1,6 @@
 """Running a program in real memory."""
 
 import os
-import threading
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
@@ -16,6 +15,7 @@ from qcompiler.runtime import dataflow
 from qcompiler.runtime.binding import Binder
 from qcompiler.runtime.checked import Checker, random_order
 from qcompiler.runtime.launches import BoundLaunch
+from qcompiler.runtime.memory import Workspace
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
 from qcompiler.runtime.transfers import BoundTransfer
@@ -32,7 +32,7 @@ _SHARED_PROGRAM_CYCLES = 20_000
 
 
 class Executor:
-    """A program bound to memory and kernels. Runs from several threads take turns."""
+    """A program bound to memory and kernels. Runs in one workspace take turns."""
 
     def __init__(
         self,
@@ -41,13 +41,13 @@ class Executor:
         registry: Registry,
         *,
         instruction_set: str | None = None,
+        workspace: Workspace | None = None,
     ) -> None:
         self.program = program
         self.instruction_set = choose_instruction_set(instruction_set)
         self._constants = constants
         self._registry = registry
-        self._locks: dict[int, threading.Lock] = {}
-        self._stranded = False
+        self._workspace = workspace or Workspace()
         self._bind()
 
     def run(
@@ -67,9 +67,8 @@ class Executor:
         if not isinstance(threads, int | np.integer) or threads < 1:
             raise OptionError(f"threads is {threads!r}: give a whole number, 1 or more")
         threads = min(int(threads), self._useful_threads)
-        # A fork may copy a lock that is held, so each process takes its own.
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if self._stranded:
+        with self._workspace.lock:
+            if self._generation != self._workspace.generation:
                 self._bind()
             self._set_inputs(inputs)
             try:
@@ -80,7 +79,8 @@ class Executor:
                 else:
                     self._run_tasks(0, len(self._tasks), threads)
             except BaseException:
-                self._stranded = any(isinstance(t, BoundLaunch) and t.stranded for t in self._tasks)
+                if any(isinstance(task, BoundLaunch) and task.stranded for task in self._tasks):
+                    self._workspace.abandon()
                 raise
             finally:
                 if self._loop:
@@ -88,8 +88,8 @@ class Executor:
             return [output.copy() for output in self._outputs]
 
     def _bind(self) -> None:
-        program = self.program
-        binder = Binder(program, self._constants, self._registry)
+        program, generation = self.program, self._workspace.generation
+        binder = Binder(program, self._constants, self._registry, self._workspace)
         self._arenas = binder.arenas
         self._inputs = [binder.arenas.bytes_of(buffer) for buffer in program.inputs]
         self._outputs = [binder.arenas.bytes_of(buffer) for buffer in program.outputs]
@@ -106,7 +106,7 @@ class Executor:
         self._loop = Loop(steps) if any(self._in_loop) else None
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
-        self._stranded = False
+        self._generation = generation
 
     def _set_inputs(self, inputs: Sequence[Array]) -> None:
         if len(inputs) != len(self._inputs):

@@ -1,6 +1,8 @@
 """A program's real memories, and the tensors that kernels see in them."""
 
 import math
+import threading
+import weakref
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -8,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from qcompiler.errors import BlobError, ExecutionError
+from qcompiler.forks import after_fork
 from qcompiler.qhpi import Array, Layout, MemLoc, Shape, Tensor, chunked_layout
 from qcompiler.qhpi.layouts import is_flat, stored_bytes
 from qcompiler.qhpi.tensor import block_offsets
 from qcompiler.runtime.program import Buffer, Format, Memory, Program, View
 
 _HOST_PAGE_BYTES = 4096
+_MOST_ROUNDED_BYTES = 1 << 30
 
 
 def allocate(size: int) -> Array:
@@ -38,6 +42,38 @@ def high_water_marks(program: Program) -> dict[Memory, int]:
             ends[buffer.memory] = end
     del ends[Memory.CONSTANT]
     return ends
+
+
+class Workspace:
+    """The TCM and DDR of programs that take turns. None keeps anything there between its runs."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        """Held during a run."""
+        self.generation = 0
+        """A program that was bound in an earlier one must be bound again."""
+        self._areas = weakref.WeakValueDictionary[Memory, Array]()
+        after_fork(self._recover)
+
+    def area(self, memory: Memory, size: int) -> Array:
+        """Return at least `size` bytes. Programs that are bound to a smaller area keep that one."""
+        area = self._areas.get(memory)
+        if area is None or area.size < size:
+            # Untouched pages cost nothing, and doubling bounds what the outgrown areas add up to.
+            is_rounded = area is not None and size < _MOST_ROUNDED_BYTES
+            area = self._areas[memory] = allocate(2 * size if is_rounded else size)
+        return area
+
+    def abandon(self) -> None:
+        """Leave the memory to threads that could not be stopped."""
+        self._areas.clear()
+        self.generation += 1
+
+    def _recover(self) -> None:
+        """The run that a fork cut off has lost its threads."""
+        if self.lock.locked():
+            self.lock = threading.Lock()
+            self.abandon()
 
 
 class BufferGeometry:
@@ -89,9 +125,10 @@ def _store(array: Array, memory: Memory) -> _Store:
 class Arenas:
     """TCM and the areas of DDR, as byte arrays. The program must have passed `check_program`."""
 
-    def __init__(self, program: Program, constants: Sequence[Array]) -> None:
+    def __init__(self, program: Program, constants: Sequence[Array], workspace: Workspace) -> None:
         sizes = high_water_marks(program) | {Memory.TCM: program.machine.tcm_bytes}
-        self.areas = {memory: allocate(size) for memory, size in sizes.items()}
+        self._shared = {memory: workspace.area(memory, size) for memory, size in sizes.items()}
+        self.areas = {memory: self._shared[memory][:size] for memory, size in sizes.items()}
         self.geometries = [BufferGeometry(stored) for stored in program.formats]
         self._buffers = program.buffers
         self._constants = constants

@@ -9,7 +9,7 @@ import pytest
 import qcompiler as qc
 from tests.support.shared import ROOT
 
-GROUND = {"errors", "files", "kinds", "limits", "version"}
+GROUND = {"errors", "files", "forks", "kinds", "limits", "version"}
 MAY_IMPORT = {
     "qcompiler/qhpi": {"qhpi"},
     "qcompiler/targets": {"targets", "qhpi"},

@@ -3,13 +3,13 @@
 import logging
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
 from qcompiler.errors import FallbackWarning, InexactWarning
+from qcompiler.files import file_name, user_path
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.context import Context
 from qcompiler.running.packages import DeferredRegistry, registry_of
@@ -33,16 +33,18 @@ def compile(model: ModelSource, **options: Any) -> Context:
 
 
 def compile_with(
-    source: ModelSource, options: CompileOptions, hooks: Hooks | None = None
+    source: ModelSource, options: CompileOptions, hooks: Hooks | None = None, *, warn: bool = True
 ) -> Context:
+    """`warn=False` leaves out FallbackWarnings. A filter would do so for every thread."""
     registry = registry_of(options.op_packages) if options.op_packages else DeferredRegistry()
-    name = Path(source).name if isinstance(source, str | os.PathLike) else "model"
+    name = file_name(source) if isinstance(source, str | os.PathLike) else "model"
     blob = blob_of(source, name, options, registry, hooks or Hooks())
     for graph in blob.manifest.graphs:
         for node in graph.nodes:
-            warn_of_surprise(node, node.index, graph.index)
+            if warn or not node.refusal:
+                warn_of_surprise(node, node.index, graph.index)
     _warn_of_idle_options(options, blob.manifest)
-    origin = Path(source).absolute() if isinstance(source, str | os.PathLike) else source
+    origin = user_path(source).absolute() if isinstance(source, str | os.PathLike) else source
     return Context(blob, registry, origin=(origin, options))
 
 

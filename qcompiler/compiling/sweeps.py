@@ -1,7 +1,6 @@
 """`sweep`: many compiles, a row for each."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from itertools import product
@@ -11,7 +10,7 @@ from typing import Any
 
 from qcompiler.compiling.compiler import compile_with
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
-from qcompiler.errors import Error, FallbackWarning, OptionError
+from qcompiler.errors import Error, OptionError
 from qcompiler.files import file_name, user_path
 from qcompiler.report.records import Records
 
@@ -151,8 +150,8 @@ def _compile(path: str, options: dict[str, Any]) -> _Row:
     if options.get("cache_dir") and not options.get("model_token"):
         options = options | {"model_token": Path(path).stem}
     try:
-        with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-            summary = compile_with(path, CompileOptions(**options), hooks := Hooks()).summary
+        hooks = Hooks()
+        summary = compile_with(path, CompileOptions(**options), hooks, warn=False).summary
     except Error as error:
         return _failure(str(error))
     figures = {name: getattr(summary, name) for name in _FIGURES}

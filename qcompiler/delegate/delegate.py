@@ -21,6 +21,7 @@ from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.running.packages import DeferredRegistry, registry_of
 from qcompiler.running.summary import Summary, summarize
 from qcompiler.runtime.manifest import Graph, Manifest
+from qcompiler.runtime.memory import Workspace
 from qcompiler.runtime.profile import Level
 from qcompiler.targets import list_targets, load_target
 
@@ -62,7 +63,7 @@ class QnnDelegate(Delegate):
             options.graph_priority or GraphPriority.QNN_PRIORITY_NORMAL,
         )
         profiler = Profiler(_PROFILE_LEVELS[options.profiling], settings.chip)
-        self._data = DelegateData(registry, client, profiler, log, options.threads)
+        self._data = DelegateData(registry, client, profiler, log, options.threads, Workspace())
         self._kernels: weakref.WeakSet[QnnSubgraph] = weakref.WeakSet()
         self._applying: dict[int, _Applying] = {}
         self._manifest: Manifest | None = None

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from qcompiler.forks import after_fork
 from qcompiler.runtime.profile import Conditions
 from qcompiler.targets import Target
 
@@ -24,16 +25,21 @@ class Device:
 
     def __init__(self) -> None:
         self.clients: weakref.WeakSet[Client] = weakref.WeakSet()
-        self.changed = threading.Condition()
-        self.waiting: list[tuple[int, int]] = []
-        self.is_busy = False
         self.busy_us = 0.0
         """The simulated time of all runs so far."""
         self.arrivals = itertools.count()
+        self._make_idle()
+        after_fork(self._make_idle)
+
+    def _make_idle(self) -> None:
+        self.changed = threading.Condition()
+        self.waiting: list[tuple[int, int]] = []
+        self.is_busy = False
 
 
 _devices: "weakref.WeakValueDictionary[object, Device]" = weakref.WeakValueDictionary()
-_devices_lock = threading.Lock()
+_devices_locks: dict[int, threading.Lock] = {}
+"""By process id, as a fork may copy a lock that is held."""
 
 
 @dataclass(eq=False)
@@ -49,8 +55,8 @@ class Client:
     def __post_init__(self) -> None:
         self.wants_quick_response = False
         self._votes_until = -math.inf if self.is_automatic else math.inf
-        with _devices_lock:
-            key = os.getpid(), self.target.name, self.device_id
+        with _devices_locks.setdefault(os.getpid(), threading.Lock()):
+            key = self.target.name, self.device_id
             self._device = _devices.setdefault(key, Device())
         with self._device.changed:
             self._device.clients.add(self)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
+from qcompiler.forks import after_fork
 from qcompiler.runtime import profile
 from qcompiler.runtime.profile import Conditions, GraphProfile, Level
 from qcompiler.runtime.program import Program
@@ -31,6 +32,10 @@ class Profiler:
         self._target = target
         self._graphs: dict[Subject, GraphProfile] = {}
         self._was_read = False
+        self._new_lock()
+        after_fork(self._new_lock)
+
+    def _new_lock(self) -> None:
         self._lock = threading.Lock()
 
     def finalized(self, subject: Subject, seconds: float) -> None:

@@ -22,6 +22,7 @@ from qcompiler.qhpi.package import Registry
 from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Graph
+from qcompiler.runtime.memory import Workspace
 from qcompiler.tflite.records import DTYPES, Shape
 
 _MOST_SHAPES = 8
@@ -35,13 +36,14 @@ class DelegateData(NamedTuple):
     profiler: Profiler
     log: logging.Logger
     threads: int
+    workspace: Workspace
 
 
 class _Runner(Runner):
     """Its partitions wait for the device, and are profiled."""
 
     def __init__(self, blob: Blob, data: DelegateData, subjects: Mapping[int, Subject]) -> None:
-        super().__init__(blob, data.registry)
+        super().__init__(blob, data.registry, workspace=data.workspace)
         self._data, self._subjects = data, subjects
 
     def run_partition(

@@ -87,9 +87,9 @@ class _Child:
         return f"LiteRT ended its process ({cause})" + (f": {last_words}" if last_words else "")
 
 
-# By process id, so that a forked process does not talk to its parent's child.
+# By process id, so that a forked process neither talks to its parent's child nor waits for it.
 _children: dict[int, _Child] = {}
-_lock = threading.Lock()
+_locks: dict[int, threading.Lock] = {}
 
 
 def call_in_child(
@@ -97,7 +97,7 @@ def call_in_child(
 ) -> _Result:
     """Call a module-level function in the child, which keeps LiteRT's log lines to itself."""
     request = pickle.dumps((function, args, kwargs), pickle.HIGHEST_PROTOCOL)
-    with _lock:
+    with _locks.setdefault(os.getpid(), threading.Lock()):
         if os.getpid() not in _children:
             _children[os.getpid()] = _Child()
         try:

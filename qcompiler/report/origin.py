@@ -1,6 +1,5 @@
 """Compiling a context's model again, for what a blob does not keep. Compiles are deterministic."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 
 from qcompiler.compiling.options import Hooks
-from qcompiler.errors import FallbackWarning, ModelError, OptionError
+from qcompiler.errors import ModelError, OptionError
 from qcompiler.report.findings import Remedy
 from qcompiler.report.text import duration, size
 from qcompiler.running.context import Context
@@ -86,7 +85,6 @@ def _compile(context: Context, hooks: Hooks, vtcm_mb: float | None = None) -> Ma
         raise OptionError("a blob holds no IR: compile the model itself to see it")
     source, options = context._origin
     options = replace(options, dump_ir=None, vtcm_mb=vtcm_mb or options.vtcm_mb)
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        model = read_resized(source, options, context._registry)
-        blob, _ = compile_records(model, context.summary.model, options, context._registry, hooks)
+    model = read_resized(source, options, context._registry)
+    blob, _ = compile_records(model, context.summary.model, options, context._registry, hooks)
     return blob.manifest

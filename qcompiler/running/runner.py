@@ -13,6 +13,7 @@ from qcompiler.running.tensors import TensorSpec, spec_of
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.executor import Executor, Observer
 from qcompiler.runtime.manifest import Graph, needs_litert
+from qcompiler.runtime.memory import Workspace
 
 if TYPE_CHECKING:
     from qcompiler.litert.host import Host
@@ -28,12 +29,19 @@ class RunOptions(NamedTuple):
 
 
 class Runner:
-    """Each program gets its memory and its kernels at its first run."""
+    """Each program is bound at its first run. All share one workspace, as they share one NPU."""
 
-    def __init__(self, blob: Blob, registry: Registry, instruction_set: str | None = None) -> None:
+    def __init__(
+        self,
+        blob: Blob,
+        registry: Registry,
+        instruction_set: str | None = None,
+        workspace: Workspace | None = None,
+    ) -> None:
         self._blob = blob
         self._registry = registry
         self._instruction_set = instruction_set
+        self._workspace = workspace or Workspace()
         self._executors: dict[tuple[int, int], Executor] = {}
         self._results: dict[tuple[int, int], list[TensorSpec]] = {}
         self._with_cpu_nodes = {g.index for g in blob.manifest.graphs if needs_litert(g)}
@@ -93,6 +101,7 @@ class Runner:
             self._blob.constants,
             self._registry,
             instruction_set=self._instruction_set,
+            workspace=self._workspace,
         )
         return self._executors.setdefault(key, executor)
 

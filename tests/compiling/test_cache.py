@@ -86,7 +86,7 @@ def test_a_package_without_a_key_is_never_cached(compile_cached, caplog, tmp_pat
 
     info = OpInfo(
         "Op",
-        [Kernel(add, [FLAT], [FLAT, Signature()])],
+        [Kernel(add, [FLAT, Signature()], [FLAT])],
         parameters=lambda _: [int(os.environ["STEP"])],
     )
     for step in (1, 2):
