@@ -73,7 +73,7 @@ def test_a_tensors_name_cannot_steer_the_terminal(tmp_path, capsys):
     [
         (["compile", "absent.tflite"], "cannot read the model absent.tflite"),
         (["compile", EXAMPLE, "-o", "no/such/folder"], "cannot write no/such/folder"),
-        (["compile", "shapes.qctx", "-o", "shapes.qctx"], "give it a name of its own"),
+        (["compile", "shapes.qctx", "-o", "shapes.qctx"], "would replace the input"),
         (["run", "shapes.qctx"], "give one file for each input"),
         (["run", "shapes.qctx", "absent.npy"], "cannot read absent.npy"),
         (["run", "shapes.qctx", EXAMPLE], "input 'picture' takes 3072"),

@@ -83,7 +83,9 @@ def test_a_fork_during_a_delegated_run():
         outputs[0].write(~inputs[0].read())
 
     kernel = Kernel((pause := Pause()).before(invert), [FLAT], [FLAT], name="invert")
-    delegate = htp(op_packages=[OpPackageInfo("", OpPackage("acme", [OpInfo("Op", [kernel])]))])
+    delegate = htp(
+        op_package_options=[OpPackageInfo("", OpPackage("acme", [OpInfo("Op", [kernel])]))]
+    )
     busy, idle = (interpreter_with(chain(shape=(1, 2, 2, 4)), delegate) for _ in range(2))
     x = np.arange(16).reshape(1, 2, 2, 4).astype(busy.get_input_details()[0]["dtype"])
     with pause.during(lambda: invoke(busy, [x])):
