@@ -6,9 +6,17 @@ from qcompiler.qhpi import Work
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.runtime.program import Launch, Program, Transfer
 
+RENAMED_OPS = {
+    "q::FoldTaps": "q::Im2Col",
+    "q::Formula": "q::FusedUnary",
+    "q::Chain": "q::FusedBinary",
+    "q::Island": "q::DequantizeOpQuantize",
+}
+"""Built-in ops, by their names in format 1."""
+
 
 def from_format_1(manifest: Manifest) -> Manifest:
-    """Format 1 is format 2 without the fields that have defaults."""
+    """Format 1 is format 2 without the fields that have defaults, and with some other names."""
     graphs = [
         replace(
             graph, partitions=[replace(p, program=_program(p.program)) for p in graph.partitions]
@@ -27,6 +35,7 @@ def _program(program: Program) -> Program:
             cycles = task.cycles - machine.dma_start_cycles
         else:
             cycles = (task.cycles - machine.launch_cycles) * task.slices
+            task = replace(task, op=RENAMED_OPS.get(task.op, task.op))
         return replace(task, work=Work(cycles=min(max(cycles, 0.0), 1e18)))
 
     return replace(program, tasks=list(map(with_work, program.tasks)))

@@ -121,7 +121,7 @@ def test_a_loop_that_never_ends_does_not_hang_the_compiler():
     assert [f.rule for f in qc.compile(model).summary.fallbacks] == ["op-list", "static-shape"]
 
 
-def test_a_chain_of_formulas_needs_no_recursion():
+def test_a_chain_of_expressions_needs_no_recursion():
     m = ModelBuilder()
     x, factor = m.input((8,)), m.constant([-1.0])
     for _ in range(200):

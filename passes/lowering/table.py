@@ -2,33 +2,15 @@
 
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 
 from qcompiler.passes.lowering.framework import Lowering
-
-# Each module has a list LOWERINGS.
-FAMILIES: tuple[str, ...] = (
-    "unary",
-    "binary",
-    "conversion",
-    "convolution",
-    "matmul",
-    "rearrange",
-    "slices",
-    "pad",
-    "concat",
-    "folded",
-    "gather",
-    "indexed",
-    "detection",
-    "recurrent",
-    "depthwise",
-    "pool",
-    "reduce",
-    "normalize",
-)
 
 
 @cache
 def builtin_lowerings() -> dict[str, Lowering]:
-    modules = (import_module(f"{__package__}.{family}") for family in FAMILIES)
-    return {lowering.op: lowering for module in modules for lowering in module.LOWERINGS}
+    """Gather the list `LOWERINGS` of every module in this folder that has one."""
+    names = [name for _, name, _ in iter_modules([str(Path(__file__).parent)]) if name != "lower"]
+    modules = (import_module(f"{__package__}.{name}") for name in names)
+    return {own.op: own for module in modules for own in getattr(module, "LOWERINGS", ())}

@@ -8,7 +8,7 @@ import pytest
 
 from qcompiler.errors import PackageError
 from qcompiler.ops.arithmetic.requantize import scaling_table
-from qcompiler.ops.convolution import fold_taps
+from qcompiler.ops.convolution import im2col
 from qcompiler.ops.convolution import kernels as conv_kernels
 from qcompiler.ops.convolution.kernels import SUMS, WEIGHT_TYPES, Form
 from qcompiler.ops.windows.geometry import Axis
@@ -184,7 +184,7 @@ def test_scaled_sums_round_ties_and_saturate_as_their_twin(rounding):
     assert_equals_twin(rng, kernel, inputs, shape)
 
 
-@pytest.mark.parametrize("kernel", fold_taps.OPS[0].kernels, ids=lambda _: "")
+@pytest.mark.parametrize("kernel", im2col.OPS[0].kernels, ids=lambda _: "")
 def test_folded_taps_equal_their_twin(kernel):
     rng = np.random.default_rng(1)
     element = kernel.inputs[0].element_type

@@ -49,7 +49,7 @@ def test_every_type_tiles(kind):
 )
 def test_shallow_layers_are_folded(kind, shape, weights, options):
     context = assert_matches_litert(conv(kind, shape, weights, **options), vtcm_mb=0.25)
-    assert "q::FoldTaps" in ops_of(context)
+    assert "q::Im2Col" in ops_of(context)
 
 
 @pytest.mark.parametrize(

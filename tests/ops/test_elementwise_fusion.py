@@ -1,4 +1,4 @@
-"""Elementwise ops merge into tables, formulas, chains and clamps, and still equal LiteRT."""
+"""Elementwise ops merge into tables, fused ops and clamps, and still equal LiteRT."""
 
 import numpy as np
 import pytest
@@ -43,17 +43,17 @@ def test_functions_of_one_byte_become_one_table_with_the_casts_at_the_edges(dtyp
     assert ops_of(context) - {"q::Copy"} == {"q::QNN_Lookup"}
 
 
-def test_functions_of_one_float_become_one_formula():
+def test_functions_of_one_float_become_one_expression():
     m = Elementwise("float32")
-    assert launched(m, [swish_and_more(m)]) == {"Formula"}
+    assert launched(m, [swish_and_more(m)]) == {"FusedUnary"}
 
 
-def test_a_formula_that_would_be_too_long_is_cut():
+def test_an_expression_that_would_be_too_long_is_cut():
     m = Elementwise("float32")
     x = m.variable(*SHAPE)
     for step in range(40):
         x = m.apply("ADD", m.apply("MUL", x, m.apply("LOGISTIC", x)), m.constant(0.1 + step / 200))
-    assert launched(m, [x]) == {"Formula"}
+    assert launched(m, [x]) == {"FusedUnary"}
 
 
 def test_a_quantize_that_only_changes_the_sign_vanishes():
@@ -95,7 +95,7 @@ def test_a_batch_normalization_between_convolutions_is_one_chain(dtype):
     x = m.apply("MUL", m.fixed(SHAPE[-1]), x, fused_activation_function="RELU_N1_TO_1")
     x = m.apply("ADD", m.apply("SUB", x, m.fixed(10, 1)), m.fixed(SHAPE[-1]), quantization=same)
     result = convolved(m, m.apply("RELU", x, quantization=same))
-    assert launched(m, [result], vtcm_mb=0.0625) == {"HmxConv", "Chain"}
+    assert launched(m, [result], vtcm_mb=0.0625) == {"HmxConv", "FusedBinary"}
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_float_functions_of_one_or_two_bytes_give_litert_s_integers(op):
     b = m.apply("DEQUANTIZE", m.given(m.noise((256, 1), "int8"), scale=0.07, zero_point=-128))
     b = m.apply("SQRT", m.apply("ADD", b, m.constant(0.3)))
     outputs = [m.apply("QUANTIZE", x, dtype="int8") for x in (b, m.apply(op, a, b))]
-    assert launched(m, outputs, vtcm_mb=0.125) == {"Lookup", "Island"}
+    assert launched(m, outputs, vtcm_mb=0.125) == {"Lookup", "DequantizeOpQuantize"}
 
 
 def test_a_table_of_floats_equals_the_constant_that_it_holds():
@@ -135,7 +135,7 @@ def test_a_table_of_floats_equals_the_constant_that_it_holds():
     assert launched(m, [m.apply("EQUAL", m.apply("ABS", x), m.constant(0.1))]) == {"Lookup"}
 
 
-def test_a_float_island_between_quantized_convolutions():
+def test_a_float_op_between_quantized_convolutions():
     m = Elementwise("int8")
     x = m.apply("DEQUANTIZE", convolved(m, m.variable(*SHAPE), scale=1 / 16), dtype="float32")
     x = m.apply("MAXIMUM", x, m.constant(np.arange(-20, 20, dtype=np.float32)), dtype="float32")

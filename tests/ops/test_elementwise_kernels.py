@@ -178,7 +178,7 @@ def test_a_chain(element, layout):
         for own, own_layout in ((shape, layout), ((1, 11, 13, 1), layout), (45, FLAT), (45, FLAT))
     )
     inputs = [a, b, clamp, holding(programs.encode_links(links)), *rest]
-    assert_equals_twin("q::Chain", blank(element, shape, layout, links[-1].quant), inputs)
+    assert_equals_twin("q::FusedBinary", blank(element, shape, layout, links[-1].quant), inputs)
 
 
 @pytest.mark.parametrize(

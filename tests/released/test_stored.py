@@ -10,13 +10,20 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.delegate import read_profile
+from qcompiler.ops import VERSION
 from qcompiler.runtime.executor import instruction_sets
+from qcompiler.runtime.migration import RENAMED_OPS
 from qcompiler.targets import load_target
 from tests.released.freeze import EXAMPLE, kernel_names
 from tests.support.compare import assert_same
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/kernels.txt"))
 each_release = pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
+
+
+def stored_kernels(folder):
+    pairs = map(str.split, (folder / "kernels.txt").read_text().splitlines())
+    return {f"{RENAMED_OPS.get(op, op)} {kernel}" for op, kernel in pairs}
 
 
 def assert_runs_as_stored(blob, name, arrays):
@@ -47,11 +54,11 @@ def test_kernels_read_their_parameters_as_they_did(folder):
 
 @each_release
 def test_every_kernel_that_a_blob_may_name_is_still_there(folder):
-    assert set((folder / "kernels.txt").read_text().splitlines()) <= kernel_names()
+    assert stored_kernels(folder) <= kernel_names()
 
 
-def test_a_new_kernel_comes_with_a_new_folder():
-    assert kernel_names() <= set((RELEASES[-1] / "kernels.txt").read_text().splitlines())
+def test_new_kernels_come_with_a_new_version_of_the_builtin_package():
+    assert kernel_names() == stored_kernels(RELEASES[-1]) or int(VERSION) > int(RELEASES[-1].name)
 
 
 @each_release

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.ops.convolution.fold_taps import fold_taps
+from qcompiler.ops.convolution.im2col import im2col
 from qcompiler.ops.convolution.kernels import HMX_CONV, HVX_CONV, POINTWISE, SUMS, Form
 from qcompiler.ops.pixels import LANES
 from qcompiler.ops.windows.geometry import Window, fold_zero_padding, window_parameter
@@ -64,7 +64,7 @@ def build_layer(op: Op, layer: Layer) -> OpRef:
         op.note(f"runs on vectors: {reason}")
         return _chain(op, layer, HVX_CONV)
     if layer.form == Form.DENSE:
-        source, weights, window = fold_taps(op, layer.source, layer.weights, layer.window, shape)
+        source, weights, window = im2col(op, layer.source, layer.weights, layer.window, shape)
         layer = layer._replace(source=source, weights=weights, window=window)
     if _least_tile_bytes(_part(_part(_part(layer, 0, 0, 1), 1, 0, 1), 2, 0, LANES)) > _budget(op):
         op.note("runs on vectors: with such strides, a crouton of results reads too much for TCM")

@@ -73,18 +73,18 @@ def _bind_lookup(
     return binding.bind_table(handle, result, x, table.read())
 
 
-def _bind_formula(
+def _bind_unary(
     handle: RuntimeHandle, result: Tensor, inputs: Sequence[Tensor]
 ) -> NativeCall | None:
-    return binding.bind_unary(handle, programs.evaluate_formula, result, inputs)
+    return binding.bind_unary(handle, programs.evaluate_unary, result, inputs)
 
 
-def _formula_work(inputs: Sequence[Tensor]) -> Effort:
+def _unary_work(inputs: Sequence[Tensor]) -> Effort:
     terms = programs.functions_of(inputs[1].read())
     return Effort(len(terms), sum(term.is_slow for term in terms))
 
 
-def _bind_chain(
+def _bind_binary(
     handle: RuntimeHandle, result: Tensor, inputs: Sequence[Tensor]
 ) -> NativeCall | None:
     a, b, clamp, rows, *rest = inputs
@@ -92,15 +92,15 @@ def _bind_chain(
     return binding.bind_links(handle, result, [a, b, *rest], links)
 
 
-def _bind_island(
+def _bind_dequantized(
     handle: RuntimeHandle, result: Tensor, inputs: Sequence[Tensor]
 ) -> NativeCall | None:
-    return binding.bind_pairs(handle, programs.evaluate_island, result, inputs)
+    return binding.bind_pairs(handle, programs.evaluate_dequantized, result, inputs)
 
 
-def _island_work(inputs: Sequence[Tensor]) -> Effort:
+def _dequantized_work(inputs: Sequence[Tensor]) -> Effort:
     # Two look-ups, two operands and the quantization, each on twice the bytes.
-    return Effort(10, programs.island_function(inputs[4].read()).is_slow)
+    return Effort(10, programs.link_function(inputs[4].read()).is_slow)
 
 
 _OPS = (
@@ -117,24 +117,24 @@ _OPS = (
         reblocks=[(_BYTES, _HALVES), (_BYTES, _SHORTS)],
     ),
     Elementwise(
-        programs.FORMULA, "x, terms", programs.evaluate_formula, _bind_formula, _formula_work, 1, 1
+        programs.FUSED_UNARY, "x, terms", programs.evaluate_unary, _bind_unary, _unary_work, 1, 1
     ),
     Elementwise(
-        programs.CHAIN,
+        programs.FUSED_BINARY,
         "a, b, clamp, links, operands...",
-        programs.evaluate_chain,
-        _bind_chain,
+        programs.evaluate_binary,
+        _bind_binary,
         lambda inputs: Effort(2 * (len(inputs) - 3), rescales=True),
         arity=2,
         parameters=2,
         has_more=True,
     ),
     Elementwise(
-        programs.ISLAND,
+        programs.DEQUANTIZE_OP_QUANTIZE,
         "a, b, a_table, b_table, link",
-        programs.evaluate_island,
-        _bind_island,
-        _island_work,
+        programs.evaluate_dequantized,
+        _bind_dequantized,
+        _dequantized_work,
         2,
         3,
     ),

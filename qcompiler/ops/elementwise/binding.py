@@ -68,7 +68,7 @@ class _Estimate(NamedTuple):
     b_gain: int = 0
 
 
-class _Step(NamedTuple):
+class _Instruction(NamedTuple):
     """A `struct step`. Each three are for the two operands, then the result."""
 
     kind: int
@@ -87,7 +87,7 @@ class _Step(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _packed(*steps: _Step) -> Array:
+def _packed(*steps: _Instruction) -> Array:
     return np.frombuffer(b"".join(step.pack() for step in steps), f"V{_STEP.size}")
 
 
@@ -109,7 +109,11 @@ def bind_table(handle: RuntimeHandle, result: Tensor, x: Tensor, table: Array) -
     if (x.layout, result.layout) == WIDENING:
         return _reblock(handle, result, x, table)
     offset = _offset(table.tobytes()) if table.nbytes == 256 else None
-    step = _Step(_Kind.LOOK_UP) if offset is None else _Step(_Kind.OFFSET, zeros=(0, 0, offset))
+    step = (
+        _Instruction(_Kind.LOOK_UP)
+        if offset is None
+        else _Instruction(_Kind.OFFSET, zeros=(0, 0, offset))
+    )
     return _call(handle, result, [x], _packed(step), table)
 
 
@@ -124,10 +128,12 @@ def bind_unary(
 ) -> NativeCall | None:
     x, *parameters = inputs
     if evaluate is functions.CAST and {x.type, result.type} == {*_FLOAT_KINDS}:
-        return _call(handle, result, [x], _packed(_Step(_FLOAT_KINDS[result.type])))
+        return _call(handle, result, [x], _packed(_Instruction(_FLOAT_KINDS[result.type])))
     if evaluate is functions.QUANTIZE and x.type.is_float and result.type in _INTEGER_RANGES:
         (zero, stepsize), bounds = result.quant, _INTEGER_RANGES[result.type]
-        step = _packed(_Step(_Kind.QUANTIZE, zeros=(0, 0, zero), bounds=bounds, stepsize=stepsize))
+        step = _packed(
+            _Instruction(_Kind.QUANTIZE, zeros=(0, 0, zero), bounds=bounds, stepsize=stepsize)
+        )
         if (x.layout, result.layout) == NARROWING:
             return _reblock(handle, result, x, step)
         return _call(handle, result, [x], step)
@@ -150,7 +156,7 @@ def bind_pairs(
     if not a.type.size == b.type.size == result.type.size == 1:
         return None
     table = _table(evaluate, result, [a, b], parameters)
-    return _call(handle, result, [a, b], _packed(_Step(_Kind.LOOK_UP_PAIRS)), table)
+    return _call(handle, result, [a, b], _packed(_Instruction(_Kind.LOOK_UP_PAIRS)), table)
 
 
 def _table(
@@ -185,7 +191,7 @@ def bind_links(
     handle: RuntimeHandle, result: Tensor, operands: Sequence[Tensor], links: Sequence[Link]
 ) -> NativeCall | None:
     """Bind arithmetic, or return None if there is none in C for these functions and types."""
-    require(0 < len(links) == len(operands) - 1 <= MOST_LINKS, "a chain lacks operands")
+    require(0 < len(links) == len(operands) - 1 <= MOST_LINKS, "a fused op lacks operands")
     if any(operand.type != result.type for operand in operands):
         return None
     steps = _steps(result.type, tuple([operand.quant for operand in operands]), tuple(links))
@@ -201,7 +207,7 @@ def _steps(
         require(len(link.clamp) == 2, "a clamp has two bounds")
         if element.is_float and link.function in _FLOAT_FUNCTIONS:
             kind = _Kind.FLOAT_ADD + _FLOAT_FUNCTIONS.index(link.function)
-            steps.append(_Step(kind, bounds=link.clamp))
+            steps.append(_Instruction(kind, bounds=link.clamp))
         elif element in _INTEGER_RANGES and link.function in (*_SIGNS, functions.MULTIPLY):
             steps.append(_quantized_step(link, left, right, element.size))
         else:
@@ -210,14 +216,14 @@ def _steps(
     return _packed(*steps)
 
 
-def _quantized_step(link: Link, a: QuantParameters, b: QuantParameters, size: int) -> _Step:
+def _quantized_step(link: Link, a: QuantParameters, b: QuantParameters, size: int) -> _Instruction:
     result, zeros = link.quant, (a.zero_offset, b.zero_offset, link.quant.zero_offset)
     if link.function is functions.MULTIPLY:
         multipliers = (0, 0, a.stepsize * b.stepsize / result.stepsize)
-        return _Step(_Kind.PRODUCT, zeros=zeros, multipliers=multipliers, bounds=link.clamp)
+        return _Instruction(_Kind.PRODUCT, zeros=zeros, multipliers=multipliers, bounds=link.clamp)
     sign = _SIGNS[link.function]
     scaling = sum_scaling(a.stepsize, b.stepsize, result.stepsize, size)
-    step = _Step(_Kind.SUM, sign, scaling[0], _Estimate(), zeros, scaling[1:], link.clamp)
+    step = _Instruction(_Kind.SUM, sign, scaling[0], _Estimate(), zeros, scaling[1:], link.clamp)
     gains = (a.stepsize / result.stepsize, sign * b.stepsize / result.stepsize)
     estimate = size == 1 and _estimate(gains, zeros, scaling[-1])
     return step._replace(kind=_Kind.ESTIMATED_SUM, estimate=estimate) if estimate else step

@@ -8,7 +8,13 @@ from qcompiler.ops.common import require
 from qcompiler.ops.elementwise import functions, programs
 from qcompiler.ops.elementwise.functions import BY_OP, Function
 from qcompiler.ops.elementwise.operand import Operand
-from qcompiler.ops.elementwise.programs import CHAIN, FORMULA, ISLAND, Formula, Link
+from qcompiler.ops.elementwise.programs import (
+    DEQUANTIZE_OP_QUANTIZE,
+    FUSED_BINARY,
+    FUSED_UNARY,
+    Expression,
+    Link,
+)
 from qcompiler.ops.elementwise.variance import unrounded_sum
 from qcompiler.qhpi import Array, ElementType, Op, OpRef, OutputDef
 from qcompiler.qhpi.fp16 import INFINITY, convert
@@ -30,11 +36,11 @@ def rewrite(op: Op) -> Op | OpRef:
         return op.create_constant(values, result)
     return (
         _as_table(op, function)
-        or _as_island(op, function)
+        or _fuse_dequantize_op_quantize(op, function)
         or _as_clamp(op, function)
-        or _as_formula(op, function)
+        or _fuse_unary(op, function)
         or _as_canonical(op, function)
-        or _as_chain(op, function)
+        or _fuse_binary(op, function)
         or op
     )
 
@@ -132,7 +138,7 @@ def _as_table(op: Op, function: Function) -> Op | None:
     return _lookup(op, source, function(_unrounded(op.outputs[0]), operands))
 
 
-def _as_island(op: Op, function: Function) -> Op | None:
+def _fuse_dequantize_op_quantize(op: Op, function: Function) -> Op | None:
     """Converters leave some ops in float, between DEQUANTIZE and QUANTIZE. In one op, in float32,
     they give LiteRT's integers."""
     producer = op.inputs[0].op
@@ -145,7 +151,7 @@ def _as_island(op: Op, function: Function) -> Op | None:
         return None
     (a, first), (b, second) = (value.op.inputs for value in producer.inputs[:2])
     link = op.create_constant(programs.encode_links(_links(producer)[0]))
-    return op.create(ISLAND, [a, b, first, second, link], op.outputs)
+    return op.create(DEQUANTIZE_OP_QUANTIZE, [a, b, first, second, link], op.outputs)
 
 
 def _clamp_producer(op: Op, low: float, high: float) -> Op | None:
@@ -178,7 +184,7 @@ def _as_clamp(op: Op, function: Function) -> Op | None:
 
 
 def _is_float_arithmetic(op: Op) -> bool:
-    """Tell whether an op could be a term of a formula."""
+    """Tell whether an op could be a term of an expression."""
     function = BY_OP.get(op.name)
     if function is None or function.plain is None or not op.outputs[0].type.is_float:
         return False
@@ -186,10 +192,10 @@ def _is_float_arithmetic(op: Op) -> bool:
 
 
 def _source(value: OpRef) -> OpRef:
-    """Return the tensor that `value` is a formula of, perhaps itself."""
+    """Return the tensor that `value` is an expression of, perhaps itself."""
     producer = value.op
     is_unary = _is_float_arithmetic(producer) and BY_OP[producer.name].arity == 1
-    return producer.inputs[0] if is_unary or producer.name == FORMULA else value
+    return producer.inputs[0] if is_unary or producer.name == FUSED_UNARY else value
 
 
 def _scalar_for(op: Op, constant: OpRef) -> float:
@@ -199,44 +205,46 @@ def _scalar_for(op: Op, constant: OpRef) -> float:
     return min(max(real, -INFINITY), INFINITY) if is_half else real
 
 
-def _add_term(formula: Formula, op: Op, source: OpRef) -> int:
-    if op.name == FORMULA:
-        return formula.include(op.inputs[1].data)
+def _add_term(expression: Expression, op: Op, source: OpRef) -> int:
+    if op.name == FUSED_UNARY:
+        return expression.include(op.inputs[1].data)
 
     def term(value: OpRef) -> int:
         if value is source:
             return 0
         if value.is_constant:
-            return formula.scalar(_scalar_for(op, value))
-        return _add_term(formula, value.op, source)
+            return expression.scalar(_scalar_for(op, value))
+        return _add_term(expression, value.op, source)
 
     function = BY_OP[op.name]
     count = function.arity + function.scalars
-    last = formula.apply(function, [term(value) for value in op.inputs[:count]])
+    last = expression.apply(function, [term(value) for value in op.inputs[:count]])
     for clamp in op.inputs[count:]:
         if np.isfinite(clamp.data).any():
-            bounds = map(formula.scalar, clamp.data.ravel().tolist())
-            last = formula.apply(functions.RELU_MIN_MAX, [last, *bounds])
+            bounds = map(expression.scalar, clamp.data.ravel().tolist())
+            last = expression.apply(functions.RELU_MIN_MAX, [last, *bounds])
     return last
 
 
-def _as_formula(op: Op, function: Function) -> Op | None:
+def _fuse_unary(op: Op, function: Function) -> Op | None:
     """Functions of one float tensor run as one, so nothing between them rounds or overflows."""
     if not _is_float_arithmetic(op):
         return None
     variables = _variables(op, function)
-    # The furthest source is the best, if the formula is not too long.
+    # The furthest source is the best, if the expression is not too long.
     for source in (*map(_source, variables), variables[0]):
         if not all(source in (value, _source(value)) for value in variables):
             continue
         wide = unrounded_sum(op, source)
         if function.arity == 1 and source is variables[0] and not wide:
             return None
-        formula = Formula()
-        last = _add_term(formula, op, source)
-        if len(formula) <= _MOST_TERMS:
+        expression = Expression()
+        last = _add_term(expression, op, source)
+        if len(expression) <= _MOST_TERMS:
             return op.create(
-                FORMULA, [wide or source, op.create_constant(formula.encode(last))], op.outputs
+                FUSED_UNARY,
+                [wide or source, op.create_constant(expression.encode(last))],
+                op.outputs,
             )
     return None
 
@@ -263,21 +271,21 @@ def _weight(value: OpRef) -> tuple[int, bool]:
 
 
 def _links(op: Op) -> tuple[list[Link], Sequence[OpRef]]:
-    """Return an op as the links of a chain, with their operands."""
+    """Return an op as the links of a fused op, with their operands."""
     a, b, clamp, *rest = op.inputs
-    if op.name == CHAIN:
+    if op.name == FUSED_BINARY:
         return programs.decode_links(rest[0].data, clamp.data), (a, b, *rest[1:])
     return [Link(BY_OP[op.name], op.outputs[0].quant, tuple(clamp.data.ravel().tolist()))], (a, b)
 
 
-def _as_chain(op: Op, function: Function) -> Op | None:
+def _fuse_binary(op: Op, function: Function) -> Op | None:
     """A sum or product with a small constant, as in a normalization, joins the one before it."""
     if function not in _LINKS:
         return None
     (x, constant, clamp), result = op.inputs, op.outputs[0]
     producer = x.op
     if not (
-        (producer.name == CHAIN or BY_OP.get(producer.name) in _LINKS)
+        (producer.name == FUSED_BINARY or BY_OP.get(producer.name) in _LINKS)
         and producer.num_uses == 1
         and constant.is_constant
         and constant.definition.size < result.size
@@ -291,4 +299,4 @@ def _as_chain(op: Op, function: Function) -> Op | None:
     }:
         return None
     rows = op.create_constant(programs.encode_links(links + _links(op)[0]))
-    return op.create(CHAIN, [a, b, clamp, rows, *rest, constant], op.outputs)
+    return op.create(FUSED_BINARY, [a, b, clamp, rows, *rest, constant], op.outputs)

@@ -1,10 +1,10 @@
 """Several elementwise functions in one op. Each kind of program is a FLOAT32 constant.
 
-`q::Formula` (x, formula) is a function of one float tensor, worked out in float32 and rounded once.
-`q::Chain` (a, b, clamp, links, c...) is ((a . b) . c)..., with every result stored and clamped as
-if each link were an op of its own.
-`q::Island` (a, b, a's table, b's table, link) looks two bytes up, combines the two floats in
-float32, and quantizes the result.
+`q::FusedUnary` is a function of one float tensor, worked out in float32 and rounded once.
+`q::FusedBinary` is ((a . b) . c)..., with every result stored and clamped as if each link were an
+op of its own.
+`q::DequantizeOpQuantize` looks two bytes up in their tables, combines the two floats in float32,
+and quantizes the result.
 """
 
 from collections.abc import Sequence
@@ -25,14 +25,18 @@ from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.qhpi import Array, ElementType, OutputDef, QuantParameters
 from qcompiler.qhpi.fp16 import convert
 
-FORMULA, CHAIN, ISLAND = "q::Formula", "q::Chain", "q::Island"
+FUSED_UNARY, FUSED_BINARY, DEQUANTIZE_OP_QUANTIZE = (
+    "q::FusedUnary",
+    "q::FusedBinary",
+    "q::DequantizeOpQuantize",
+)
 MOST_LINKS = 4
 
 _SCALAR = -1
 _NUMBERS = {function: number for number, function in enumerate(FUNCTIONS)}
 
 
-class Formula:
+class Expression:
     """A list of distinct terms. Term 0 is the input, and each other is a row: a function's number
     and the terms that it takes, or else a scalar."""
 
@@ -49,7 +53,7 @@ class Formula:
         return self._term(_NUMBERS[function], *arguments)
 
     def include(self, rows: Array) -> int:
-        """Add the terms of an encoded formula, and return its last."""
+        """Add the terms of an encoded expression, and return its last."""
         terms = [0]
         for function, arguments in _decoded(rows):
             if function is None:
@@ -79,21 +83,21 @@ def _decoded(rows: Array) -> list[tuple[Function | None, list[float]]]:
     return decoded
 
 
-def functions_of(formula: Array) -> list[Function]:
-    return [function for function, _ in _decoded(formula) if function]
+def functions_of(expression: Array) -> list[Function]:
+    return [function for function, _ in _decoded(expression) if function]
 
 
-def ends_in_square(formula: Array) -> bool:
-    function, arguments = _decoded(formula)[-1]
+def ends_in_square(expression: Array) -> bool:
+    function, arguments = _decoded(expression)[-1]
     return function in (SQUARE, SQUARED_DIFFERENCE) or (
         function is MULTIPLY and arguments[0] == arguments[1]
     )
 
 
-def evaluate_formula(result: OutputDef, operands: Sequence[Operand]) -> Array:
-    x, formula = operands
+def evaluate_unary(result: OutputDef, operands: Sequence[Operand]) -> Array:
+    x, expression = operands
     wide, terms = OutputDef(ElementType.FLOAT32, ()), [Operand(x.real)]
-    for function, arguments in _decoded(formula.stored):
+    for function, arguments in _decoded(expression.stored):
         if function is None:
             terms.append(Operand(np.array(arguments, np.float32)))
         else:
@@ -102,7 +106,7 @@ def evaluate_formula(result: OutputDef, operands: Sequence[Operand]) -> Array:
 
 
 class Link(NamedTuple):
-    """One function of a chain, with the quantization and the clamp of its result."""
+    """One function of a fused op, with the quantization and the clamp of its result."""
 
     function: Function
     quant: QuantParameters
@@ -123,7 +127,7 @@ def decode_links(rows: Array, clamp: Array) -> list[Link]:
     return [*links[:-1], links[-1]._replace(clamp=tuple(clamp.ravel().tolist()))]
 
 
-def evaluate_chain(result: OutputDef, operands: Sequence[Operand]) -> Array:
+def evaluate_binary(result: OutputDef, operands: Sequence[Operand]) -> Array:
     value, second, clamp, rows, *rest = operands
     links = decode_links(rows.stored, clamp.stored)
     for (function, quant, bounds), other in zip(links, (second, *rest), strict=True):
@@ -138,12 +142,12 @@ def look_up(result: OutputDef, operands: Sequence[Operand]) -> Array:
     return np.asarray(entries[x.stored.view(np.uint8)])
 
 
-def island_function(link: Array) -> Function:
+def link_function(link: Array) -> Function:
     return _function(link.flat[0])
 
 
-def evaluate_island(result: OutputDef, operands: Sequence[Operand]) -> Array:
+def evaluate_dequantized(result: OutputDef, operands: Sequence[Operand]) -> Array:
     a, b, first, second, link = operands
     wide, clamp = OutputDef(ElementType.FLOAT32, ()), Operand(link.stored.ravel()[-2:])
     reals = [Operand(look_up(wide, pair)) for pair in ((a, first), (b, second))]
-    return QUANTIZE(result, [Operand(island_function(link.stored)(wide, [*reals, clamp]))])
+    return QUANTIZE(result, [Operand(link_function(link.stored)(wide, [*reals, clamp]))])

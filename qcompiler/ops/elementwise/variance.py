@@ -7,12 +7,12 @@ would have been fine.
 import numpy as np
 
 from qcompiler.ops.elementwise import functions
-from qcompiler.ops.elementwise.programs import FORMULA, ends_in_square
+from qcompiler.ops.elementwise.programs import FUSED_UNARY, ends_in_square
 from qcompiler.qhpi import ElementType, Op, OpRef, OutputDef
 
 _REDUCE, _REARRANGE = "q::Reduce", "q::Rearrange"
 _LONGEST_PATH = 8
-"""Of ops from a sum to its use. A formula has 32 terms, so only an endless chain takes more."""
+"""Of ops from a sum to its use. An expression has 32 terms, so only an endless chain takes more."""
 
 
 def _wide(value: OpRef) -> OutputDef:
@@ -31,16 +31,18 @@ def wide_squares(op: Op, value: OpRef) -> OpRef:
     if name == functions.SQUARED_DIFFERENCE.op and np.isinf(inputs[2].data).all():
         gap = op.create(functions.SUBTRACT.op, inputs, [value.definition])
         name, inputs = functions.SQUARE.op, [gap.reference()]
-    elif name != functions.SQUARE.op and not (name == FORMULA and ends_in_square(inputs[1].data)):
+    elif name != functions.SQUARE.op and not (
+        name == FUSED_UNARY and ends_in_square(inputs[1].data)
+    ):
         return value
     op.note("its squares stay in float32")
     return op.create(name, inputs, [_wide(value)]).reference()
 
 
 def unrounded_sum(op: Op, value: OpRef, reach: int = _LONGEST_PATH) -> OpRef | None:
-    """Return `value` in float32, if it comes from a float32 sum through nothing but formulas."""
+    """Return `value` in float32, if it comes from a float32 sum through nothing but expressions."""
     producer = value.op
-    if producer.name not in (_REDUCE, _REARRANGE, FORMULA) or not _is_private_half(value):
+    if producer.name not in (_REDUCE, _REARRANGE, FUSED_UNARY) or not _is_private_half(value):
         return None
     source, *parameters = producer.inputs
     if producer.name == _REDUCE:

@@ -26,7 +26,7 @@ NARROWING = WIDENING[::-1]
 """The layouts of an operand and a result whose blocks differ, which this walk cannot pair."""
 
 
-class _Geometry(NamedTuple):
+class _Walked(NamedTuple):
     shape: Shape
     size: int
     layout: AnyLayout | None
@@ -36,14 +36,12 @@ class _Geometry(NamedTuple):
 def walk_fields(result: Tensor, operands: Sequence[Tensor]) -> list[int | Array]:
     """Return the fields of a `struct walk`, but for the places of unused operands."""
     tensors = (result, *operands)
-    plan = _plan(
-        *(_Geometry(t.shape, t.type.size, None if t.is_flat else t.layout) for t in tensors)
-    )
+    plan = _plan(*(_Walked(t.shape, t.type.size, None if t.is_flat else t.layout) for t in tensors))
     return [plan, *(t.address if t.is_flat else t.block_addresses for t in tensors)]
 
 
 @lru_cache(maxsize=1024)
-def _plan(result: _Geometry, *operands: _Geometry) -> Array:
+def _plan(result: _Walked, *operands: _Walked) -> Array:
     """Return a `struct plan`."""
     for shape, size, layout in (result, *operands):
         require(
@@ -68,7 +66,7 @@ def _filled(values: Sequence[int], filler: int) -> list[int]:
     return [*[filler] * (_RANK - len(values)), *values]
 
 
-def _runs(result: _Geometry, operands: Sequence[_Geometry]) -> tuple[list[int], list[list[int]]]:
+def _runs(result: _Walked, operands: Sequence[_Walked]) -> tuple[list[int], list[list[int]]]:
     # Neighbouring dimensions merge where each operand either has both or broadcasts both.
     merged: list[list[int]] = []
     for sizes in zip(result.shape, *(operand.shape for operand in operands), strict=True):
@@ -90,7 +88,7 @@ def _runs(result: _Geometry, operands: Sequence[_Geometry]) -> tuple[list[int], 
     return [-(-math.prod(shape) // run), run, 0, 0, 0, *_filled(shape, 1)], routes
 
 
-def _blocks(result: _Geometry, operands: Sequence[_Geometry]) -> tuple[list[int], list[list[int]]]:
+def _blocks(result: _Walked, operands: Sequence[_Walked]) -> tuple[list[int], list[list[int]]]:
     assert isinstance(result.layout, Layout)
     blocks, (size, *inner) = chunked_layout(result.layout), BLOCKS[result.layout]
     routes = []

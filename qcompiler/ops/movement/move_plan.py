@@ -3,7 +3,7 @@
 An element's code is the number of its block above `_BLOCK_SHIFT`, and its byte in that block below.
 It is a sum with a term for each dimension. Each digit of an index map is a loop, and the edges of
 blocks cut it into runs. A patch is one run of each loop, so a plan lists runs and not patches. It
-holds no address or position, so tiles of one geometry share it.
+holds no address or position, so tiles of one addressing share it.
 """
 
 import math
@@ -24,7 +24,7 @@ _MOST_LOOPS = 40
 _ENDLESS = 1 << 62
 
 
-class Geometry(NamedTuple):
+class Addressing(NamedTuple):
     """All that the codes of a tensor depend on."""
 
     shape: Shape
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
     indirect: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Geometry":
+    def of(cls, tensor: Tensor) -> "Addressing":
         layout = None if tensor.is_flat else chunked_layout(tensor.layout)
         return cls(tensor.shape, tensor.type.size, layout, tensor.padding, tensor.is_indirect)
 
@@ -62,8 +62,8 @@ class _Dimension(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _dimensions(geometry: Geometry) -> tuple[_Dimension, ...]:
-    shape, weight, layout, padding, indirect = geometry
+def _dimensions(addressing: Addressing) -> tuple[_Dimension, ...]:
+    shape, weight, layout, padding, indirect = addressing
     if layout is None:
         weights = (weight * math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return tuple(_Dimension(((_ENDLESS, each),), 1) for each in weights)
@@ -96,7 +96,7 @@ class _Sides(NamedTuple):
     rank: int
 
     @classmethod
-    def of(cls, source: Geometry, target: Geometry) -> "_Sides":
+    def of(cls, source: Addressing, target: Addressing) -> "_Sides":
         return cls(_dimensions(source) + _dimensions(target), len(source.shape))
 
 
@@ -222,7 +222,7 @@ def _joined(runs: list[Shape], steps: Shape) -> list[Shape]:
     return joined
 
 
-def check_move(source: Geometry, target: Geometry, index_map: IndexMap, start: Shape) -> None:
+def check_move(source: Addressing, target: Addressing, index_map: IndexMap, start: Shape) -> None:
     require(source.size == target.size > 0, "a move changes the size of elements")
     require(source.shape and index_map.fits(source.shape), "a move leaves its source")
     shape = index_map.shape
@@ -234,7 +234,7 @@ def check_move(source: Geometry, target: Geometry, index_map: IndexMap, start: S
 
 
 def _pieces(
-    source: Geometry, target: Geometry, index_map: IndexMap, start: Shape
+    source: Addressing, target: Addressing, index_map: IndexMap, start: Shape
 ) -> Iterator[tuple[tuple[Axis, ...], Shape]]:
     """Yield each piece's axes, and its first index on both sides as counted in their blocks."""
     for offset, (origin, axes) in index_map.pieces():
@@ -249,7 +249,7 @@ def _plan(sides: _Sides, axes: tuple[Axis, ...], phase: Shape) -> Array:
 
 @lru_cache(maxsize=1024)
 def plans(
-    source: Geometry, target: Geometry, index_map: IndexMap, start: Shape
+    source: Addressing, target: Addressing, index_map: IndexMap, start: Shape
 ) -> list[tuple[Array, int, int]]:
     """Return the plans that together make a move, each with the codes at which it begins."""
     check_move(source, target, index_map, start)
@@ -264,7 +264,7 @@ def plans(
 
 
 @lru_cache(maxsize=1024)
-def irregularity(source: Geometry, target: Geometry, index_map: IndexMap) -> int:
+def irregularity(source: Addressing, target: Addressing, index_map: IndexMap) -> int:
     """Return how many lines of runs a plan must list for one group of loops, at most."""
     origin = (0,) * len(target.shape)
     sides, pieces = _Sides.of(source, target), _pieces(source, target, index_map, origin)

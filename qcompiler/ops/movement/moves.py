@@ -8,7 +8,7 @@ import numpy as np
 
 from qcompiler.ops.common import PARAMETER, in_tcm
 from qcompiler.ops.movement.index_map import IndexMap
-from qcompiler.ops.movement.move_plan import Geometry, check_move, plans
+from qcompiler.ops.movement.move_plan import Addressing, check_move, plans
 from qcompiler.ops.native import native_call
 from qcompiler.qhpi import (
     Array,
@@ -44,11 +44,11 @@ def bind_moves(handle: RuntimeHandle, target: Tensor, moves: Iterable[Move]) -> 
     """Return the call that makes `moves`, which must write different elements."""
     if handle.instruction_set == "numpy":
         return None
-    written, blocks = Geometry.of(target), _blocks(target)
+    written, blocks = Addressing.of(target), _blocks(target)
     fields: list[int | Array] = []
     for source, index_map, start in moves:
         source_blocks = _blocks(source)
-        for plan in plans(Geometry.of(source), written, index_map, start):
+        for plan in plans(Addressing.of(source), written, index_map, start):
             fields += (source_blocks, *plan)
     return native_call(handle, "move", "move", blocks, target.type.size, len(fields) // 4, *fields)
 
@@ -56,7 +56,7 @@ def bind_moves(handle: RuntimeHandle, target: Tensor, moves: Iterable[Move]) -> 
 def write_share(handle: RuntimeHandle, target: Tensor, moves: Iterable[Move]) -> None:
     """Make this slice's share of `moves` with NumPy."""
     for source, index_map, start in moves:
-        check_move(Geometry.of(source), Geometry.of(target), index_map, start)
+        check_move(Addressing.of(source), Addressing.of(target), index_map, start)
         shape = index_map.shape
         dim = shape.index(max(shape))
         if share := handle.share(shape[dim]):

@@ -19,7 +19,7 @@ from itertools import product
 
 from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.movement.index_map import Axis, Digit, IndexMap
-from qcompiler.ops.movement.move_plan import Geometry, irregularity
+from qcompiler.ops.movement.move_plan import Addressing, irregularity
 from qcompiler.ops.movement.moves import BLOCKED_LAYOUTS, Move, bind_moves, write_share
 from qcompiler.qhpi import (
     ElementType,
@@ -259,7 +259,7 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 
 def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:
     def is_regular(op: Op, inputs: Sequence[Tensor]) -> bool:
-        sides = map(Geometry.of, (inputs[0], Tensor(op.outputs[0], result)))
+        sides = map(Addressing.of, (inputs[0], Tensor(op.outputs[0], result)))
         return irregularity(*sides, _map_of(op)) <= _MOST_IRREGULARITY
 
     is_flat = source == result == Layout.FLAT_6

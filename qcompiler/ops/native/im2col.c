@@ -67,9 +67,9 @@ INLINE uint32_t fold(const struct folding *arguments, uint32_t part, uint32_t pa
     return 0;
 }
 
-INLINE uint32_t fold_taps(const struct folding *f, uint32_t part, uint32_t parts) {
+INLINE uint32_t im2col(const struct folding *f, uint32_t part, uint32_t parts) {
     if (f->input.type == UINT8) return fold(f, part, parts, 1);
     return fold(f, part, parts, 2);
 }
 
-KERNEL(fold_taps)
+KERNEL(im2col)

@@ -1,6 +1,6 @@
 """Moves a shallow convolution's taps into its depth, which the matrix unit would pad to 32.
 
-`q::FoldTaps` takes (x, window). Channel `(i * columns + j) * depth + c` of a result is channel `c`
+`q::Im2Col` takes (x, window). Channel `(i * columns + j) * depth + c` of a result is channel `c`
 of what tap (i, j) reads, or zero in the padding. With a kernel equal to the stride, that is space
 to depth.
 """
@@ -38,11 +38,11 @@ from qcompiler.qhpi import (
     Work,
 )
 
-_NAME = "q::FoldTaps"
+_NAME = "q::Im2Col"
 _DEEPEST_INPUT = 16
 
 
-class _Cut(NamedTuple):
+class _Split(NamedTuple):
     """One axis of a window, as a fold and then a convolution."""
 
     fold: Axis
@@ -51,16 +51,16 @@ class _Cut(NamedTuple):
     """Of the folded tensor."""
 
 
-def _cuts(axis: Axis, size: int, count: int) -> Iterator[_Cut]:
-    yield _Cut(Axis(1), axis, size)
-    yield _Cut(axis, Axis(1), count)
+def _splits(axis: Axis, size: int, count: int) -> Iterator[_Split]:
+    yield _Split(Axis(1), axis, size)
+    yield _Split(axis, Axis(1), count)
     if axis.dilation == 1:
         for folded in range(axis.stride, min(axis.kernel, LANES + 1), axis.stride):
             rest = Axis(-(-axis.kernel // folded), 1, folded // axis.stride)
-            yield _Cut(axis._replace(kernel=folded), rest, rest.reach(count))
+            yield _Split(axis._replace(kernel=folded), rest, rest.reach(count))
 
 
-def fold_taps(
+def im2col(
     op: Op, source: OpRef, weights: OpRef, window: Window, result: Shape
 ) -> tuple[OpRef, OpRef, Window]:
     """Return the input, weights and window of the same convolution in the fewest matrix steps."""
@@ -69,19 +69,19 @@ def fold_taps(
         return source, weights, window
     budget = op.option_int("tcm_size_for_tiling") or 0
 
-    def blocks(cuts: tuple[_Cut, ...]) -> int:
-        return -(-cuts[0].fold.kernel * cuts[1].fold.kernel * depth // LANES)
+    def blocks(splits: tuple[_Split, ...]) -> int:
+        return -(-splits[0].fold.kernel * splits[1].fold.kernel * depth // LANES)
 
-    def fits(cuts: tuple[_Cut, ...]) -> bool:
-        rows, columns = (1, 64) if cuts[0].size == 1 else (8, 8)
-        read = cuts[0].fold.reach(rows) * cuts[1].fold.reach(columns) * depth
-        return (read + 64 * LANES * blocks(cuts)) * size <= budget
+    def fits(splits: tuple[_Split, ...]) -> bool:
+        rows, columns = (1, 64) if splits[0].size == 1 else (8, 8)
+        read = splits[0].fold.reach(rows) * splits[1].fold.reach(columns) * depth
+        return (read + 64 * LANES * blocks(splits)) * size <= budget
 
-    def work(cuts: tuple[_Cut, ...]) -> int:
-        steps = cuts[0].rest.kernel * cuts[1].rest.kernel * -(-result[3] // LANES)
-        return blocks(cuts) * (steps * result[1] * result[2] + cuts[0].size * cuts[1].size)
+    def work(splits: tuple[_Split, ...]) -> int:
+        steps = splits[0].rest.kernel * splits[1].rest.kernel * -(-result[3] // LANES)
+        return blocks(splits) * (steps * result[1] * result[2] + splits[0].size * splits[1].size)
 
-    unfolded, *others = product(*map(_cuts, window, sizes, result[1:3]))
+    unfolded, *others = product(*map(_splits, window, sizes, result[1:3]))
     rows, columns = best = min([unfolded, *filter(fits, others)], key=work)
     if best is unfolded:
         return source, weights, window
@@ -93,7 +93,7 @@ def fold_taps(
     return source, _folded_weights(op, weights, rows, columns), (rows.rest, columns.rest)
 
 
-def _folded_weights(op: Op, weights: OpRef, rows: _Cut, columns: _Cut) -> OpRef:
+def _folded_weights(op: Op, weights: OpRef, rows: _Split, columns: _Split) -> OpRef:
     height, width, depth, channels = weights.shape
     digits = (rows.rest.kernel, rows.fold.kernel, columns.rest.kernel, columns.fold.kernel)
     shape = (digits[0] * digits[1], digits[2] * digits[3], depth, channels)
@@ -131,7 +131,7 @@ def _bind(
     depth = window[0].kernel * window[1].kernel * source.shape[3]
     require(result.shape[3] == depth, "the result's depth is not the window's")
     fields = (*image(source), *result_image(result), *chain(*window), _zero(source))
-    return native_call(handle, "fold_taps", "fold_taps", *fields)
+    return native_call(handle, "im2col", "im2col", *fields)
 
 
 def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
@@ -140,7 +140,7 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 
 def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:
     def has_small_tiles(op: Op, inputs: Sequence[Tensor]) -> bool:
-        """Tell whether the least tile stays as small as `fold_taps` took it to be."""
+        """Tell whether the least tile stays as small as `im2col` took it to be."""
         window = read_window(op.inputs[1].parameter)
         if source != Layout.FLAT_6 and max(axis.reach(8) for axis in window) > 17:
             return False
@@ -168,7 +168,7 @@ _KERNELS = [
 
 OPS = [
     OpInfo(
-        "FoldTaps",
+        "Im2Col",
         _KERNELS,
         inputs="x, window",
         shape_required=lambda op: (1, 1, 1, NO_TILING),
