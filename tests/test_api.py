@@ -146,13 +146,13 @@ def test_an_unknown_instruction_set_is_refused_at_load(context):
 
 def test_another_signatures_fallbacks_are_not_silent():
     model = ModelBuilder()
-    for key, builder, op in (("a", model, "RELU"), ("b", model.subgraph(), "SIGN")):
+    for key, builder, op in (("a", model, "RELU"), ("b", model.subgraph(), "ZEROS_LIKE")):
         source = builder.input((1, 4))
         builder.set_outputs(result := builder.op(op, [source], builder.tensor((1, 4))))
         builder.signature(key, {"x": source}, {"y": result})
     context = qc.compile(model.build())
     assert "signature 'b' has 1 node on the CPU" in str(context.summary)
-    assert [fallback.op for fallback in context.signature_summary("b").fallbacks] == ["SIGN"]
+    assert [fallback.op for fallback in context.signature_summary("b").fallbacks] == ["ZEROS_LIKE"]
 
 
 def test_new_shapes_reach_through_a_composite_that_stays_on_the_cpu():

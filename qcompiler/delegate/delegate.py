@@ -5,7 +5,10 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
+
+from msgspec import structs
 
 from qcompiler.compiling.compiler import warn_of_surprise
 from qcompiler.delegate.device import Client
@@ -20,7 +23,7 @@ from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.running.packages import DeferredRegistry, registry_of
 from qcompiler.running.summary import Summary, summarize
-from qcompiler.runtime.manifest import Graph, Manifest
+from qcompiler.runtime.manifest import Graph, Manifest, Refusal
 from qcompiler.runtime.memory import Workspace
 from qcompiler.runtime.profile import Level
 from qcompiler.targets import list_targets, load_target
@@ -67,6 +70,7 @@ class QnnDelegate(Delegate):
         self._kernels: weakref.WeakSet[QnnSubgraph] = weakref.WeakSet()
         self._applying: dict[int, _Applying] = {}
         self._manifest: Manifest | None = None
+        self._partitions = 0
         self._is_closed = False
         super().__init__(_NAME)
 
@@ -128,7 +132,10 @@ class QnnDelegate(Delegate):
     @property
     def summary(self) -> Summary | None:
         """That of the latest interpreter's model, at the shapes that it was loaded with."""
-        return summarize(self._manifest) if self._manifest else None
+        if not self._manifest:
+            return None
+        # LiteRT draws the partitions: one for each node, if it is to preserve all tensors.
+        return replace(summarize(self._manifest), partitions=self._partitions)
 
     def choose_nodes(self, graph: LiveGraph) -> list[int]:
         if self._is_closed:
@@ -193,9 +200,12 @@ class QnnDelegate(Delegate):
         # LiteRT may begin with the NPU where the compiler begins with the CPU, and cut once more.
         while 0 < self.options.max_partitions < len(parts):
             dropped = min(parts, key=len)
+            self._drop(compiled, [ids.index(node) for node in dropped], len(parts))
             log.info("nodes %s stay on the CPU: there are too many partitions", list(dropped))
             chosen = sorted(set(chosen) - set(dropped))
             parts = [params.nodes_to_replace for params in graph.preview(chosen)]
+        if compiled.index == 0:
+            self._partitions = len(parts)
         counts = len(chosen), len(ids), len(parts)
         log.info(
             "%s delegate: %d nodes delegated out of %d nodes with %d partitions.", _NAME, *counts
@@ -203,6 +213,23 @@ class QnnDelegate(Delegate):
         for nodes in parts:
             log.debug("subgraph %d has the partition %s", compiled.index, list(nodes))
         return chosen
+
+    def _drop(self, compiled: Graph, positions: Sequence[int], partitions: int) -> None:
+        """Have the summary tell of nodes that were compiled, and then left to the CPU."""
+        refusal = Refusal(
+            "max-partitions",
+            "Its partition must be among the largest that max_partitions allows.",
+            f"LiteRT makes {partitions} partitions",
+            "Raise max_partitions.",
+        )
+        if self._manifest and compiled.index == 0:
+            main, *others = self._manifest.graphs
+            nodes = [
+                structs.replace(n, partition=None, refusal=refusal) if n.index in positions else n
+                for n in main.nodes
+            ]
+            graphs = [structs.replace(main, nodes=nodes), *others]
+            self._manifest = structs.replace(self._manifest, graphs=graphs)
 
 
 def _logger(level: LogLevel) -> logging.Logger:

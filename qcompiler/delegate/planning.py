@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 
 from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.errors import ModelError
+from qcompiler.litert.callees import callees
 from qcompiler.litert.composites import order_operands
 from qcompiler.litert.graph import LiveGraph
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Graph
-from qcompiler.tflite.records import Model, ModelSignature, Node, Subgraph
+from qcompiler.tflite.records import Model, ModelSignature, Node, Subgraph, Tensor
 
-# These run subgraphs that their records do not name, or only look into them.
-_HIDDEN_CALLERS = (
-    "REDUCE_WINDOW",
-    *(f"STABLEHLO_{op}" for op in ("CASE", "REDUCE", "REDUCE_WINDOW", "SCATTER", "SORT", "WHILE")),
-)
-_STAND_IN_SIZES = (64, 256)
+# The later ones have many divisors, for audio that is cut into frames.
+_STAND_IN_SIZES = (64, 256, 1920, 9600, 53_760, 384_000)
 
 
 @dataclass(frozen=True)
@@ -49,9 +46,10 @@ def plan(
 ) -> Plan:
     """With `has_own_precision`, floats are computed in the type that the model gives them."""
     start = time.perf_counter()
-    subgraphs = [graph.read() for graph in graphs]
+    subgraphs = list(map(_read, graphs))
     node_ids = [tuple(node.index for node in subgraph.nodes) for subgraph in subgraphs]
     nodes = [node for subgraph in subgraphs for node in subgraph.nodes]
+    entries = _entries(graphs, subgraphs)
     callers = {
         node.called_subgraphs[0]: (graph, node)
         for graph, subgraph in zip(graphs, subgraphs, strict=True)
@@ -63,7 +61,6 @@ def plan(
     for subgraph in subgraphs:
         for position, node in enumerate(subgraph.nodes):
             node.index = position
-    entries = _entries(subgraphs)
     model = Model(subgraphs, [ModelSignature(f"subgraph {at}", at, {}, {}) for at in entries[1:]])
     customs = {node.op for node in nodes if node.is_custom and "CUSTOM" in options.skip_ops}
     options = replace(
@@ -95,6 +92,14 @@ def plan(
     return Plan(model, node_ids, addresses, options, blob, time.perf_counter() - start)
 
 
+def _read(graph: LiveGraph) -> Subgraph:
+    """Where LiteRT preserves all tensors, it tells of each node's edges, inner ones too."""
+    subgraph = graph.read()
+    made = {tensor for node in subgraph.nodes for tensor in node.outputs}
+    subgraph.inputs = sorted(set(subgraph.inputs) - made, key=lambda tensor: tensor.index)
+    return subgraph
+
+
 def _own_precision(nodes: Sequence[Node]) -> str:
     """Half weights behind a DEQUANTIZE still leave a model in float32."""
     computing = (node for node in nodes if node.op not in ("CAST", "DEQUANTIZE", "DENSIFY"))
@@ -102,12 +107,9 @@ def _own_precision(nodes: Sequence[Node]) -> str:
     return "hybrid" if "FLOAT16" in types and "FLOAT32" not in types else "fp32"
 
 
-def _entries(subgraphs: Sequence[Subgraph]) -> list[int]:
+def _entries(graphs: Sequence[LiveGraph], subgraphs: Sequence[Subgraph]) -> list[int]:
     """LiteRT does not tell of signatures. They are the subgraphs that no node calls."""
-    nodes = [node for subgraph in subgraphs for node in subgraph.nodes]
-    if any(node.op in _HIDDEN_CALLERS for node in nodes):
-        return [0]
-    called = {index for node in nodes for index in node.called_subgraphs}
+    called = {i for g in subgraphs for node in g.nodes for i in callees(graphs[g.index], node)}
     return [0, *(g.index for g in subgraphs[1:] if g.nodes and g.index not in called)]
 
 
@@ -117,13 +119,13 @@ def _shaped(source: Subgraph, graph: LiveGraph, ids: Sequence[int], registry: Re
     A model that is meant to be resized may have no valid shapes yet. Only a run could show those
     of a counted loop, so the stored ones stand in: a partition is compiled again if they are wrong.
     """
-    free = [t for t in source.inputs if t.shape_signature and -1 in t.shape_signature[1:]]
+    free = [tensor for tensor in source.inputs if _free_axes(tensor)]
     loops = {node.index for node in source.nodes if _looks_counted(node)}
     for size in (None, *_STAND_IN_SIZES) if free else (None,) if loops else ():
         subgraph = _copy(source)
         for tensor in free if size else ():
-            pairs = enumerate(zip(tensor.shape, tensor.shape_signature or (), strict=True))
-            shape = tuple(size or n if axis and told < 0 else n for axis, (n, told) in pairs)
+            axes = _free_axes(tensor)
+            shape = tuple(size or n if axis in axes else n for axis, n in enumerate(tensor.shape))
             subgraph.tensors[tensor.index].shape = shape
         try:
             _infer_shapes(subgraph, graph, ids, registry, loops)
@@ -134,6 +136,12 @@ def _shaped(source: Subgraph, graph: LiveGraph, ids: Sequence[int], registry: Re
     subgraph = _copy(source)
     _infer_shapes(subgraph, graph, ids, registry, ())
     return subgraph
+
+
+def _free_axes(tensor: Tensor) -> list[int]:
+    """Leave out the batch. A vector, such as a waveform, has none."""
+    told = tensor.shape_signature or ()
+    return [axis for axis, size in enumerate(told) if size < 0 and (axis or len(told) == 1)]
 
 
 def _looks_counted(node: Node) -> bool:

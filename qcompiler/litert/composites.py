@@ -18,7 +18,7 @@ def order_operands(graph: LiveGraph, node: Node, live_body: LiveGraph, body: Sub
     inputs, outputs = node.present_inputs, node.outputs
     if len(inputs) == len(outputs) == len(body.inputs) == len(body.outputs) == 1:
         return
-    if not inputs or len(outputs) != len(body.outputs):
+    if not inputs or len(outputs) > len(body.outputs):
         body.outputs = []
         return
     results = _prepare_marked(graph, node, live_body, body)

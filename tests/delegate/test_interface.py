@@ -168,7 +168,7 @@ def test_each_delegate_has_its_own_log_level(caplog):
         "TfLiteQnnDelegate delegate: 4 nodes delegated out of 5 nodes with 2 partitions."
         in caplog.messages
     )
-    assert "node 2 (SIGN) stays on the CPU" in caplog.text
+    assert "node 2 (ATAN2) stays on the CPU" in caplog.text
 
 
 def test_an_ops_map_names_the_custom_op():

@@ -13,7 +13,7 @@ from qcompiler.qhpi import OpPackage
 from qcompiler.tflite.digest import constants_digest, structure_digest
 from qcompiler.tflite.reader import read_model
 from tests.support.delegate import delegated_nodes, htp, interpreter_with, invoke
-from tests.support.mixed import QUANTIZED, accumulator, dense, sandwich
+from tests.support.mixed import QUANTIZED, accumulator, dense, on_the_cpu, sandwich
 from tests.support.models import ModelBuilder
 from tests.support.oracle import random_inputs, reference_outputs
 from tests.support.plugins import BYTES, inverter, values
@@ -42,7 +42,7 @@ def test_each_partition_has_its_params():
         (3,),
     )
     assert second.nodes_to_replace == (3, 4)
-    assert [(f.node, f.op) for f in delegate.summary.fallbacks] == [(2, "SIGN")]
+    assert [(f.node, f.op) for f in delegate.summary.fallbacks] == [(2, "ATAN2")]
 
 
 def test_stock_litert_needs_nothing_else():
@@ -67,7 +67,7 @@ def test_skips_and_limits(options, nodes):
 
 
 def test_strict_reaches_the_user_with_its_message():
-    with pytest.raises(RuntimeError, match=r"strict is set(.|\n)*node 2 \(SIGN\)"):
+    with pytest.raises(RuntimeError, match=r"strict is set(.|\n)*node 2 \(ATAN2\)"):
         interpreter_with(sandwich(), htp(strict=True))
 
 
@@ -79,7 +79,7 @@ def reshaped_by_a_shape():
     """The second partition folds the SHAPE of a tensor that lies inside the first."""
     m = ModelBuilder()
     inner = dense(m, m.input((1, 8), **QUANTIZED), 6)
-    signs = m.op("SIGN", [m.op("DEQUANTIZE", [inner], m.tensor())], m.tensor())
+    signs = on_the_cpu(m, m.op("DEQUANTIZE", [inner], m.tensor()))
     again = m.op("QUANTIZE", [signs], m.tensor(None, **QUANTIZED))
     flat = m.op("RESHAPE", [again, m.constant([-1])], m.tensor(None, **QUANTIZED))
     shape = m.op("SHAPE", [inner], m.tensor(None, "int32"))
@@ -96,7 +96,7 @@ def forked():
     m = ModelBuilder()
     x, other = m.input((1, 8), **QUANTIZED), m.input((1, 4))
     left = dense(m, x, 4)
-    right = m.op("QUANTIZE", [m.op("SIGN", [other], m.tensor())], m.tensor(None, **QUANTIZED))
+    right = m.op("QUANTIZE", [on_the_cpu(m, other)], m.tensor(None, **QUANTIZED))
     return m.build(m.op("ADD", [left, right], m.tensor(None, **QUANTIZED)))
 
 

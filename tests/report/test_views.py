@@ -80,7 +80,7 @@ def test_the_size_that_a_finding_names_ends_the_spills():
 def test_fallbacks_come_first_and_the_rest_by_cost():
     first, *rest = qc.compile(mixed.sandwich()).report.findings
     assert (first.kind, first.nodes, first.cost_ms) == ("fallback", (2,), None)
-    assert first.title == "Node 2 (SIGN) falls back to the CPU"
+    assert first.title == "Node 2 (ATAN2) falls back to the CPU"
     costs = [one.cost_ms for one in rest]
     assert costs == sorted(costs, reverse=True)
     assert any("2 partitions" in one.title for one in rest)

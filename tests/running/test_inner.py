@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from tests.support.mixed import QUANTIZED, accumulator, dense, sandwich
+from tests.support.mixed import QUANTIZED, accumulator, dense, on_the_cpu, sandwich
 from tests.support.models import ModelBuilder
 from tests.support.oracle import random_inputs, reference_tensors
 from tests.support.shared import ROOT
@@ -38,7 +38,7 @@ def test_a_tensor_that_was_never_stored_says_why():
     swish = m.op("MUL", [x, gate], m.tensor((1, 8), **QUANTIZED))
     m.op("DEQUANTIZE", [m.constant(np.ones((1, 8), "f2"))], wide)
     y = m.op("ADD", [m.op("DEQUANTIZE", [swish], m.tensor((1, 8))), wide], m.tensor((1, 8)))
-    z = m.op("SIGN", [m.op("SIGN", [y], m.tensor((1, 8)))], m.tensor((1, 8)))
+    z = on_the_cpu(m, on_the_cpu(m, y, (1, 8)), (1, 8))
     tensors = qc.compile(m.build([swish, z])).inner_tensors([np.ones((1, 8), "i1")])
     fates = {tensor.number: tensor.fate for tensor in tensors}
     assert [fates[t] for t in (gate, swish, wide, y)] == ["fused", "read", "folded", "read"]

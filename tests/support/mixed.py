@@ -15,14 +15,17 @@ def dense(m, x, width, rows=1, seed=0, **details):
     return m.op("FULLY_CONNECTED", [x, m.constant(values, scale=0.02)], result)
 
 
+def on_the_cpu(m, x, shape=None):
+    """Add a float op that no NPU kernel computes. It gives 0.79 where x > 0, and -2.36 below."""
+    return m.op("ATAN2", [x, x], m.tensor(shape))
+
+
 def sandwich(seed=0):
-    """Nodes 0 and 4 can run on the NPU. The float SIGN between them, node 2, cannot."""
+    """Nodes 0 and 4 can run on the NPU. The float ATAN2 between them, node 2, cannot."""
     m = ModelBuilder()
     x = m.input((1, 8), **QUANTIZED, name="x")
     real = m.op("DEQUANTIZE", [dense(m, x, 6, seed=seed)], m.tensor((1, 6)))
-    signs = m.op(
-        "QUANTIZE", [m.op("SIGN", [real], m.tensor((1, 6)))], m.tensor((1, 6), **QUANTIZED)
-    )
+    signs = m.op("QUANTIZE", [on_the_cpu(m, real, (1, 6))], m.tensor((1, 6), **QUANTIZED))
     return m.build(dense(m, signs, 4, seed=seed + 1, name="y"))
 
 
