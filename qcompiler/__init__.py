@@ -34,12 +34,13 @@ if TYPE_CHECKING:
     from qcompiler.compiling.compiler import compile
     from qcompiler.compiling.sweeps import sweep
     from qcompiler.report.comparison import compare
+    from qcompiler.report.figures import Blocker, Fallback, InexactOutput
     from qcompiler.report.layouts import draw_layout
     from qcompiler.report.records import Records
+    from qcompiler.report.summary import Summary
     from qcompiler.report.views import Report
     from qcompiler.running.context import Context, load
     from qcompiler.running.inner import InnerTensor
-    from qcompiler.running.summary import Blocker, Fallback, InexactOutput, Summary
     from qcompiler.running.tensors import Quantization, TensorSpec
     from qcompiler.verifying.result import Verification
     from qcompiler.verifying.verify import verify
@@ -86,9 +87,9 @@ _MODULES = {
     "check_package": "authoring.check",
     "compile": "compiling.compiler",
     "CheckReport": "authoring.findings",
-    "Blocker": "running.summary",
-    "Fallback": "running.summary",
-    "InexactOutput": "running.summary",
+    "Blocker": "report.figures",
+    "Fallback": "report.figures",
+    "InexactOutput": "report.figures",
     "Quantization": "running.tensors",
     "Records": "report.records",
     "Context": "running.context",
@@ -96,7 +97,7 @@ _MODULES = {
     "compare": "report.comparison",
     "draw_layout": "report.layouts",
     "Report": "report.views",
-    "Summary": "running.summary",
+    "Summary": "report.summary",
     "sweep": "compiling.sweeps",
     "TensorSpec": "running.tensors",
     "InnerTensor": "running.inner",

@@ -4,21 +4,29 @@ import ast
 import subprocess
 import sys
 
+import networkx
 import pytest
 
 import qcompiler as qc
 from tests.support.shared import ROOT
 
 GROUND = {"errors", "files", "forks", "kinds", "limits", "version"}
+TOP = 4
+FLOORS = {
+    **dict.fromkeys(["xdsl", "ai_edge_litert", *GROUND], 0),
+    **dict.fromkeys(["qhpi", "targets"], 1),
+    **dict.fromkeys(["dialects", "runtime", "ops"], 2),
+    **dict.fromkeys(["passes", "tflite", "litert", "universe"], 3),
+}
 MAY_IMPORT = {
     "qcompiler/qhpi": {"qhpi"},
     "qcompiler/targets": {"targets", "qhpi"},
     "qcompiler/ops": {"ops", "qhpi"},
     "runtime": {"runtime", "qhpi", "targets"},
-    "dialects": {"dialects", "qhpi", "xdsl"},
+    "dialects": {"dialects", "ops", "qhpi", "xdsl"},
     "qcompiler/tflite": {"tflite", "dialects", "xdsl"},
     "qcompiler/litert": {"litert", "tflite", "runtime", "qhpi", "ai_edge_litert"},
-    "passes": {"passes", "dialects", "tflite", "qhpi", "targets", "runtime", "xdsl"},
+    "passes": {"passes", "universe", "dialects", "tflite", "qhpi", "targets", "runtime", "xdsl"},
 }
 
 
@@ -41,6 +49,24 @@ def test_a_folder_imports_only_what_it_may(folder):
         assert set(imported_parts(path)) <= MAY_IMPORT[folder] | GROUND, path
 
 
+def rooms():
+    """Return which of the package's top-level names import which, however lazily."""
+    graph = networkx.DiGraph()
+    for folder in ("qcompiler", "passes", "dialects", "runtime"):
+        for path in (ROOT / folder).rglob("*.py"):
+            room = path.relative_to(ROOT / "qcompiler" if folder == "qcompiler" else ROOT).parts[0]
+            room = room.removesuffix(".py")
+            graph.add_edges_from((room, part) for part in imported_parts(path) if part != room)
+    return graph
+
+
+def test_no_room_imports_from_a_floor_above_or_in_a_circle():
+    graph = rooms()
+    assert FLOORS.keys() <= graph.nodes
+    assert [(a, b) for a, b in graph.edges if FLOORS.get(a, TOP) < FLOORS.get(b, TOP)] == []
+    assert list(networkx.simple_cycles(graph)) == []
+
+
 def modules_after(code):
     script = f"import sys\n{code}\nprint(*{{name.split('.')[0] for name in sys.modules}})"
     return set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
@@ -55,7 +81,7 @@ def test_a_blob_loads_and_runs_without_xdsl_or_litert(tmp_path):
         "str(context.summary)"
     )
     assert "numpy" in modules
-    assert not modules & {"xdsl", "ai_edge_litert"}
+    assert not modules & {"xdsl", "ai_edge_litert", "networkx"}
 
 
 def test_help_imports_nothing_heavy():

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
+from qcompiler.compiling.origin import SourceModel
 from qcompiler.errors import FallbackWarning, InexactWarning
 from qcompiler.files import file_name, user_path
 from qcompiler.qhpi.package import Registry
@@ -45,7 +46,8 @@ def compile_with(
                 warn_of_surprise(node, node.index, graph.index)
     _warn_of_idle_options(options, blob.manifest)
     origin = user_path(source).absolute() if isinstance(source, str | os.PathLike) else source
-    return Context(blob, registry, origin=(origin, options))
+    again = SourceModel(origin, name, options, registry)
+    return Context(blob, registry, origin=again, op_packages=options.op_packages or ())
 
 
 def blob_of(

@@ -21,8 +21,8 @@ from qcompiler.delegate.subgraph import DelegateData, QnnSubgraph
 from qcompiler.errors import ExecutionError
 from qcompiler.litert.bridge import Delegate
 from qcompiler.litert.graph import DelegateParams, LiveGraph
+from qcompiler.report.summary import Summary, summarize
 from qcompiler.running.packages import DeferredRegistry, registry_of
-from qcompiler.running.summary import Summary, summarize
 from qcompiler.runtime.manifest import Graph, Manifest, Refusal
 from qcompiler.runtime.memory import Workspace
 from qcompiler.runtime.profile import Level

@@ -5,14 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from qcompiler.qhpi.layouts import stored_bytes
+from qcompiler.report.figures import Figures, tensor_bytes
 from qcompiler.report.records import Records
-from qcompiler.running.summary import Summary
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import NodeInfo, Partition
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
 from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, simulate
+
+if TYPE_CHECKING:
+    from networkx import DiGraph
 
 Task = Launch | Transfer
 
@@ -131,13 +135,30 @@ class NodeCost:
 
 
 class Analysis:
-    def __init__(self, blob: Blob, summary: Summary) -> None:
+    def __init__(self, blob: Blob, summary: Figures) -> None:
         self.manifest, self.summary = blob.manifest, summary
         self.graph = blob.manifest.graphs[0]
         self.parts: list[Part] = []
         for number, partition in enumerate(self.graph.partitions):
             start = self.parts[-1].start + self.parts[-1].length if number else 0.0
             self.parts.append(Part(number, partition, simulate(partition.program), start))
+
+    @cached_property
+    def dataflow(self) -> "DiGraph[int]":
+        """The source nodes, with an edge from each to every node that reads a result of it."""
+        from networkx import DiGraph
+
+        found: DiGraph[int] = DiGraph(model=self.manifest.model, target=self.manifest.target)
+        producers: dict[int, int] = {}
+        for node in self.graph.nodes:
+            found.add_node(node.index)
+            for index in filter(producers.__contains__, dict.fromkeys(node.inputs)):
+                tensor, ends = self.graph.tensors[index], (producers[index], node.index)
+                edge = found.get_edge_data(*ends, {"tensors": (), "bytes": 0})
+                names, size = (*edge["tensors"], tensor.name), edge["bytes"] + tensor_bytes(tensor)
+                found.add_edge(*ends, tensors=names, bytes=size)
+            producers |= dict.fromkeys(node.outputs, node.index)
+        return found
 
     @cached_property
     def costs(self) -> list[NodeCost]:

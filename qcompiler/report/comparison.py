@@ -1,11 +1,12 @@
 """Two compiles, side by side."""
 
-from typing import Any
+from typing import Any, Protocol
 
+from qcompiler.report.figures import Figures
 from qcompiler.report.markup import card, tag
 from qcompiler.report.records import Records, cell_text
 from qcompiler.report.text import table
-from qcompiler.running.context import Context
+from qcompiler.report.views import Report
 
 _FIGURES = {
     "latency_ms": "latency",
@@ -25,10 +26,20 @@ _FIGURES = {
 _MOST_NODES = 10
 
 
+class Compiled(Protocol):
+    """A context."""
+
+    @property
+    def summary(self) -> Figures: ...
+
+    @property
+    def report(self) -> Report: ...
+
+
 class Comparison:
     """What `compare` returns. It shows the figures, and the nodes that changed most."""
 
-    def __init__(self, before: Context, after: Context) -> None:
+    def __init__(self, before: Compiled, after: Compiled) -> None:
         summaries = before.summary, after.summary
         self.figures = Records(
             {"figure": name, "before": one, "after": other, "ratio": _ratio(one, other)}
@@ -73,7 +84,7 @@ class Comparison:
         return Records(rows, shown)
 
 
-def compare(before: Context, after: Context) -> Comparison:
+def compare(before: Compiled, after: Compiled) -> Comparison:
     """Compare two compiles, of one model under two settings or of two versions of a model."""
     return Comparison(before, after)
 

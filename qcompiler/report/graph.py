@@ -8,7 +8,7 @@ from qcompiler.report.analysis import Analysis
 from qcompiler.report.markup import Html, card, tag
 from qcompiler.report.overview import bar
 from qcompiler.report.text import table
-from qcompiler.runtime.manifest import Graph, NodeInfo
+from qcompiler.runtime.manifest import NodeInfo
 
 _ROW, _LANE, _MOST_WIDTH = 24, 12, 120
 _TENSOR_NAME = re.compile(r" \('.*?'\)")
@@ -41,7 +41,7 @@ class GraphPicture:
 
     def _html(self) -> Html:
         analysis = self._analysis
-        rows = list(_rows(analysis.graph))
+        rows = list(_rows(analysis))
         lanes = 1 + max((max([row.lane, *row.reads, *row.passing]) for row in rows), default=0)
         longest = max((cost.critical.total for cost in analysis.costs), default=0.0)
         lines = []
@@ -74,15 +74,11 @@ def _place(node: NodeInfo) -> str:
     return "CPU" if node.partition is None else f"partition {node.partition}"
 
 
-def _rows(graph: Graph) -> Iterator[_Row]:
-    producers = {tensor: node.index for node in graph.nodes for tensor in node.outputs}
-    sources = [
-        {producers[t] for t in node.inputs if producers.get(t, node.index) < node.index}
-        for node in graph.nodes
-    ]
-    last_reader = {source: reader for reader, read in enumerate(sources) for source in read}
+def _rows(analysis: Analysis) -> Iterator[_Row]:
+    graph = analysis.dataflow
+    last_reader = {source: max(readers) for source, readers in graph.succ.items() if readers}
     lane_of: dict[int, int] = {}
-    for index, read in enumerate(sources):
+    for index, read in graph.pred.items():
         reads = sorted(lane_of[source] for source in read)
         for source in read:
             if last_reader[source] == index:

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import msgspec
 
-from qcompiler.compiling.options import Hooks
 from qcompiler.errors import ModelError, OptionError
+from qcompiler.report.figures import Figures
 from qcompiler.report.findings import Remedy
+from qcompiler.report.summary import summarize
 from qcompiler.report.text import duration, size
-from qcompiler.running.context import Context
-from qcompiler.running.summary import summarize
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.runtime.program import Purpose
 
@@ -23,7 +21,21 @@ _Kept = TypeVar("_Kept")
 _MB = 1 << 20
 
 
-def stages_of(context: Context, keep: "Callable[[str, ModuleOp], _Kept]") -> dict[str, _Kept]:
+class Origin(Protocol):
+    """What a context was compiled from. One that was loaded from a blob has none."""
+
+    @property
+    def most_tcm_bytes(self) -> int:
+        """All that the chip has."""
+
+    def recompile(
+        self, watch: Callable[[str, Any], None] | None = None, vtcm_mb: float | None = None
+    ) -> Manifest: ...
+
+
+def stages_of(
+    origin: Origin | None, first: Manifest, keep: "Callable[[str, ModuleOp], _Kept]"
+) -> dict[str, _Kept]:
     """Return what `keep` makes of the module after each stage."""
     stages: dict[str, _Kept] = {}
 
@@ -34,7 +46,9 @@ def stages_of(context: Context, keep: "Callable[[str, ModuleOp], _Kept]") -> dic
         unique = next(candidate for candidate in names if candidate not in stages)
         stages[unique] = keep(unique, module)
 
-    again, first = _compile(context, Hooks(watch=watch)), context._blob.manifest
+    if origin is None:
+        raise OptionError("a blob holds no IR: compile the model itself to see it")
+    again = origin.recompile(watch)
     if msgspec.msgpack.encode(again.graphs) != msgspec.msgpack.encode(first.graphs):
         raise ModelError(
             f"{first.model} now compiles to another program, so its IR is lost: "
@@ -43,25 +57,24 @@ def stages_of(context: Context, keep: "Callable[[str, ModuleOp], _Kept]") -> dic
     return stages
 
 
-def spill_remedy(context: Context) -> Remedy:
+def spill_remedy(origin: Origin | None, summary: Figures) -> Remedy:
     """Say what size of VTCM ends the spills, and what that saves."""
-    summary = context.summary
-    if context._origin:
+    if origin:
         with suppress(ModelError):  # The file has gone since.
-            return _doubled_until_enough(context, context._origin[1].chip.machine.tcm_bytes)
+            return _doubled_until_enough(origin, summary)
     enough = size(summary.tcm_size_bytes + summary.spill_buffer_bytes)
     estimate = f"TCM and the spill area come to {enough}. " * bool(summary.spill_bytes)
     return Remedy(f"{estimate}Report on the model, not its blob, to find the size that ends this.")
 
 
-def _doubled_until_enough(context: Context, most: int) -> Remedy:
-    summary, tried = context.summary, context.summary.tcm_size_bytes
+def _doubled_until_enough(origin: Origin, summary: Figures) -> Remedy:
+    tried, most = summary.tcm_size_bytes, origin.most_tcm_bytes
     smaller = "A smaller input, or fewer long-lived tensors such as skip connections, would help."
     if tried >= most:
         return Remedy(f"That is all that {summary.target} has, so no setting ends this. {smaller}")
     while tried < most:
         tried = min(1 << tried.bit_length(), most)
-        manifest = _compile(context, Hooks(), tried / _MB)
+        manifest = origin.recompile(vtcm_mb=tried / _MB)
         roomier = summarize(manifest)
         outcome = f"the latency is {duration(roomier.latency_ms)}"
         saved = summary.latency_ms - roomier.latency_ms
@@ -76,15 +89,3 @@ def _doubled_until_enough(context: Context, most: int) -> Remedy:
 def _reloads(manifest: Manifest) -> bool:
     tasks = (task for part in manifest.graphs[0].partitions for task in part.program.tasks)
     return any(task.purpose == Purpose.RELOAD for task in tasks)
-
-
-def _compile(context: Context, hooks: Hooks, vtcm_mb: float | None = None) -> Manifest:
-    from qcompiler.compiling.driver import compile_records, read_resized
-
-    if context._origin is None:
-        raise OptionError("a blob holds no IR: compile the model itself to see it")
-    source, options = context._origin
-    options = replace(options, dump_ir=None, vtcm_mb=vtcm_mb or options.vtcm_mb)
-    model = read_resized(source, options, context._registry)
-    blob, _ = compile_records(model, context.summary.model, options, context._registry, hooks)
-    return blob.manifest

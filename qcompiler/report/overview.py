@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 
 from qcompiler.report.analysis import Analysis
+from qcompiler.report.figures import Figures
 from qcompiler.report.markup import Html, joined, tag
 from qcompiler.report.text import counted, duration, input_shapes_text, size
-from qcompiler.running.summary import Summary
 
 LABELS = {
     "compute": "compute",
@@ -17,14 +17,14 @@ LABELS = {
 _MOST_NODES = 12
 
 
-def heading(summary: Summary) -> Html:
+def heading(summary: Figures) -> Html:
     place = f"on {summary.target} ({summary.backend.upper()})"
     if summary.input_shapes:
         place += f", at {input_shapes_text(summary)}"
     return tag("h1", summary.model, " ", tag("span", place))
 
 
-def figures(summary: Summary) -> Html:
+def figures(summary: Figures) -> Html:
     tiles = (
         tag("div", tag("span", label), tag("b", value), tag("small", note))
         for label, value, note in _figures(summary)
@@ -36,7 +36,7 @@ def figures(summary: Summary) -> Html:
     return joined(tag("div.figures", tiles), inexact)
 
 
-def _figures(s: Summary) -> Iterator[tuple[str, str, str]]:
+def _figures(s: Figures) -> Iterator[tuple[str, str, str]]:
     error = f"typically within {s.latency_error[0]:.0%}" if s.latency_error else s.latency_caveat
     yield "Predicted latency", duration(s.latency_ms), error or ""
     if s.latency_is_partial:

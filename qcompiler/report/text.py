@@ -4,10 +4,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from qcompiler.running.summary import Summary
+from qcompiler.report.figures import Figures
 
 _MOST_NODES = 4
 
@@ -57,7 +55,7 @@ def table(rows: Iterable[Sequence[object]], align: str = "", indent: str = "") -
     )
 
 
-def latency_text(summary: "Summary") -> str:
+def latency_text(summary: Figures) -> str:
     error = f"uncalibrated: {summary.latency_caveat}"
     if summary.latency_error:
         error = "typically within {:.0%}, nine times in ten within {:.0%}".format(
@@ -67,7 +65,7 @@ def latency_text(summary: "Summary") -> str:
     return f"{summary.latency_ms:.3f} ms predicted{parts} ({error})"
 
 
-def input_shapes_text(summary: "Summary") -> str:
+def input_shapes_text(summary: Figures) -> str:
     shapes = ["x".join(map(str, shape)) or "scalar" for shape in summary.input_shapes.values()]
     more = f" and {len(shapes) - _MOST_NODES} more" if shapes[_MOST_NODES:] else ""
     return ", ".join(shapes[:_MOST_NODES]) + more
@@ -77,7 +75,7 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
-def summary_text(summary: "Summary", with_fallbacks: bool = True) -> str:
+def summary_text(summary: Figures, with_fallbacks: bool = True) -> str:
     title = printable(f"{summary.model} on {summary.target} ({summary.backend.upper()})")
     lines = [title, table(_figures(summary), indent="  ")]
     if summary.blockers and with_fallbacks:
@@ -85,7 +83,7 @@ def summary_text(summary: "Summary", with_fallbacks: bool = True) -> str:
     return "\n".join(lines)
 
 
-def _figures(s: "Summary") -> Iterator[tuple[str, str]]:
+def _figures(s: Figures) -> Iterator[tuple[str, str]]:
     if s.input_shapes:
         yield "inputs", input_shapes_text(s)
     partitions = counted(s.partitions, "partition")
@@ -108,7 +106,7 @@ def _figures(s: "Summary") -> Iterator[tuple[str, str]]:
         yield "elsewhere", f"signature {key!r} has {counted(count, 'node')} on the CPU"
 
 
-def _blockers(summary: "Summary") -> Iterator[str]:
+def _blockers(summary: Figures) -> Iterator[str]:
     fallbacks = {fallback.node: fallback for fallback in summary.fallbacks}
     for blocker in summary.blockers:
         nodes = counted(len(blocker.nodes), "node")

@@ -7,18 +7,22 @@ from typing import TYPE_CHECKING
 
 from qcompiler.files import save
 from qcompiler.kinds import PAGE, TRACE
-from qcompiler.report import origin, overview
+from qcompiler.report import overview
 from qcompiler.report.analysis import Analysis
+from qcompiler.report.figures import Figures
 from qcompiler.report.findings import Findings, find
 from qcompiler.report.graph import GraphPicture
 from qcompiler.report.markup import card
+from qcompiler.report.origin import Origin, spill_remedy, stages_of
 from qcompiler.report.page import Plot, report_page
 from qcompiler.report.records import Records
 from qcompiler.report.story import Story
 from qcompiler.report.trace import trace_of
-from qcompiler.running.context import Context
+from qcompiler.runtime.blob import Blob
 
 if TYPE_CHECKING:
+    from networkx import DiGraph
+
     from qcompiler.report.ir import IR
 
 _MOST_BRIEF_FINDINGS = 4
@@ -27,15 +31,15 @@ _MOST_BRIEF_FINDINGS = 4
 class Report:
     """Views of the main subgraph. Each draws itself in a notebook."""
 
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._analysis = Analysis(context._blob, context.summary)
+    def __init__(self, blob: Blob, summary: Figures, origin: Origin | None) -> None:
+        self._manifest, self._summary, self._origin = blob.manifest, summary, origin
+        self._analysis = Analysis(blob, summary)
 
     def __repr__(self) -> str:
-        return f"<Report on {self._context.summary.model} for {self._context.summary.target}>"
+        return f"<Report on {self._summary.model} for {self._summary.target}>"
 
     def _repr_html_(self) -> str:
-        summary, first = self._context.summary, self.findings[:_MOST_BRIEF_FINDINGS]
+        summary, first = self._summary, self.findings[:_MOST_BRIEF_FINDINGS]
         return card(
             overview.heading(summary),
             overview.figures(summary),
@@ -46,7 +50,7 @@ class Report:
     @cached_property
     def findings(self) -> Findings:
         """What costs most. Where TCM overflows, this compiles again with more."""
-        return find(self._analysis, lambda: origin.spill_remedy(self._context))
+        return find(self._analysis, lambda: spill_remedy(self._origin, self._summary))
 
     @property
     def nodes(self) -> Records:
@@ -58,13 +62,20 @@ class Report:
         """The IR after each pass. The first use compiles the model again; a blob has none."""
         from qcompiler.report.ir import IR, stage_of
 
-        return IR(origin.stages_of(self._context, stage_of).values())
+        return IR(stages_of(self._origin, self._manifest, stage_of).values())
 
     def story(self, node: int) -> Story:
         return Story(self._analysis, node)
 
     def graph(self) -> GraphPicture:
         return GraphPicture(self._analysis)
+
+    def to_networkx(self) -> "DiGraph[int]":
+        """Return the source graph. Each node has its record of `nodes` as attributes, and each
+        edge the names of its `tensors` and their `bytes`."""
+        graph = self._analysis.dataflow.copy()
+        graph.add_nodes_from((record["node"], record) for record in self.nodes)
+        return graph
 
     def timeline(self) -> Plot:
         """Plot what each unit does, and the critical path."""
@@ -86,10 +97,12 @@ class Report:
     def save(self, path: str | os.PathLike[str], *, ir: bool = True) -> None:
         """Write every view into one HTML file that needs no network."""
         stages = None
-        if ir and self._context._origin:
+        if ir and self._origin:
             from qcompiler.report.ir import lines_of, packed
 
-            stages = packed(origin.stages_of(self._context, lambda _, module: lines_of(module)))
+            stages = packed(
+                stages_of(self._origin, self._manifest, lambda _, module: lines_of(module))
+            )
         save(path, PAGE, [report_page(self._analysis, self.findings, stages).encode()])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:

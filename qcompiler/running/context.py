@@ -14,13 +14,12 @@ from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
 from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
 from qcompiler.runtime.executor import choose_instruction_set
-from qcompiler.runtime.manifest import Entry, Graph, find_signature
+from qcompiler.runtime.manifest import Entry, Graph, Manifest, find_signature
 
 if TYPE_CHECKING:
-    from qcompiler.compiling.options import CompileOptions
+    from qcompiler.report.origin import Origin
+    from qcompiler.report.summary import Summary
     from qcompiler.report.views import Report
-    from qcompiler.running.summary import Summary
-    from qcompiler.tflite.reader import ModelSource
 
 _CORES = os.cpu_count() or 1
 
@@ -33,17 +32,17 @@ class Context:
         blob: Blob,
         registry: Registry,
         instruction_set: str | None = None,
-        origin: "tuple[ModelSource, CompileOptions] | None" = None,
+        origin: "Origin | None" = None,
         op_packages: Iterable[PackageSource] = (),
     ) -> None:
         self._blob = blob
         self._registry = registry
+        self._instruction_set = instruction_set
         self._runner = Runner(blob, registry, instruction_set)
         self._calls: dict[str | None, tuple[Graph, list[TensorSpec], dict[str, int]]] = {}
         self._origin = origin
-        sources = origin[1].op_packages if origin else op_packages
         is_built_in = blob.manifest.packages.keys() <= {DEFAULT_PACKAGE}
-        self._op_packages = [] if is_built_in else [*map(portable, listed(sources or ()))]
+        self._op_packages = [] if is_built_in else [*map(portable, listed(op_packages))]
 
     def __reduce__(self) -> tuple[Callable[[bytes], "Context"], tuple[bytes]]:
         """Pickle as the blob, with the op packages that it needs. A model's state stays behind."""
@@ -60,12 +59,17 @@ class Context:
         """Findings, tables, pictures and the IR, for a notebook or for one HTML file."""
         from qcompiler.report.views import Report
 
-        return Report(self)
+        return Report(self._blob, self.summary, self._origin)
 
     @cached_property
     def summary(self) -> "Summary":
         """What runs where, how long it takes and what it moves, for the main subgraph."""
         return self.signature_summary(None)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The blob's own records: graphs, nodes and programs. They may change between releases."""
+        return self._blob.manifest
 
     @property
     def inputs(self) -> list[TensorSpec]:
@@ -80,7 +84,7 @@ class Context:
         return [entry.key for entry in self._blob.manifest.signatures]
 
     def signature_summary(self, signature: str | None) -> "Summary":
-        from qcompiler.running.summary import summarize
+        from qcompiler.report.summary import summarize
 
         return summarize(self._blob.manifest, self._find(signature)[0])
 
@@ -127,8 +131,13 @@ class Context:
         self, inputs: Inputs, *, signature: str | None = None, checked: bool = False
     ) -> list[InnerTensor]:
         """Run the same schedule from a fresh state, and return every node's results in order."""
+        _, arrays, probe = self.probe(inputs, signature)
+        return probe.read(arrays, RunOptions(_CORES, checked))
+
+    def probe(self, inputs: Inputs, signature: str | None) -> tuple[Graph, list[Array], Probe]:
+        """For `verify`: a signature's graph, its inputs in order, and a reader of its tensors."""
         graph, arrays = self._arranged(inputs, signature)
-        return self._probe(graph).read(arrays, RunOptions(_CORES, checked))
+        return graph, arrays, Probe(self._blob, self._registry, graph, self._instruction_set)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the context blob. The file appears whole or not at all."""
@@ -145,9 +154,6 @@ class Context:
             self._calls[signature] = graph, self.signature_inputs(signature), aliases
         graph, specs, aliases = self._calls[signature]
         return graph, arrange(inputs, specs, aliases)
-
-    def _probe(self, graph: Graph) -> Probe:
-        return Probe(self._blob, self._registry, graph, self._runner._instruction_set)
 
     def _find(self, signature: str | None) -> tuple[Graph, Entry | None]:
         return find_signature(self._blob.manifest, signature)

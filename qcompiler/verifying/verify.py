@@ -57,8 +57,8 @@ def verify_context(
     if not isinstance(min_snr_db, Real) or min_snr_db != min_snr_db:
         raise OptionError(f"min_snr_db is {min_snr_db!r}: give a number")
     given = _made_up(context, signature, seed) if inputs is None else inputs
-    graph, arrays = context._arranged(given, signature)
-    probe, how = context._probe(graph), RunOptions(os.cpu_count() or 1, checked, seed)
+    graph, arrays, probe = context.probe(given, signature)
+    how = RunOptions(os.cpu_count() or 1, checked, seed)
     ours = probe.read(arrays, how)
     reference = ask_litert(model, graph, signature, arrays, ours)
     layers = [_layer(graph, tensor, reference.tensors, min_snr_db) for tensor in ours]
@@ -72,7 +72,7 @@ def verify_context(
         for position, tensor in enumerate(probe.read(arrays, how, clean)):
             isolated = _difference(tensor, reference.tensors)
             layers[position] = replace(layers[position], isolated=isolated)
-    manifest = context._blob.manifest
+    manifest = context.manifest
     return Verification(
         manifest.model,
         manifest.target,

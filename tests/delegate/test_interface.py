@@ -129,7 +129,7 @@ def test_options_reach_the_compiler(options, keywords):
     usual = {"precision": "quantized", "performance_mode": "default", "runtime": "qnn-delegate"}
     context = qc.compile(EXAMPLE.read_bytes(), **usual | keywords)
     assert delegate.summary == context.summary
-    assert delegate._manifest.options == context._blob.manifest.options
+    assert delegate._manifest.options == context.manifest.options
 
 
 @pytest.mark.parametrize(("number", "precision"), [*enumerate(["fp32", "fp32", "fp16", "hybrid"])])

@@ -71,7 +71,7 @@ def _instruction_set(rng):
 
 def _use(context, rng):
     str(context.summary)
-    graph, specs = context._blob.manifest.graphs[0], context.inputs + context.outputs
+    graph, specs = context.manifest.graphs[0], context.inputs + context.outputs
     formats = [stored for part in graph.partitions for stored in part.program.formats]
     if (
         needs_litert(graph)

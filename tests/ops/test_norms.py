@@ -22,7 +22,7 @@ def _model(name, shape, between_convolutions=False, **details):
 
 
 def _ops(context):
-    (partition,) = context._blob.manifest.graphs[0].partitions
+    (partition,) = context.manifest.graphs[0].partitions
     return {task.op for task in partition.program.tasks if isinstance(task, Launch)}
 
 

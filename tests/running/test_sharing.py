@@ -16,7 +16,7 @@ from qcompiler.compiling import driver
 from qcompiler.delegate import OpPackageInfo
 from qcompiler.litert import child
 from qcompiler.qhpi import Kernel, OpInfo, OpPackage
-from qcompiler.running import summary
+from qcompiler.report import summary
 from tests.support.delegate import htp, interpreter_with, invoke
 from tests.support.models import ModelBuilder
 from tests.support.plugins import FLAT, chain, inverter

@@ -71,7 +71,7 @@ def assert_gives(context, inputs, *expected):
 
 
 def program_of(context):
-    return context._blob.manifest.graphs[0].partitions[0].program
+    return context.manifest.graphs[0].partitions[0].program
 
 
 def launches(context, op="acme::Op"):

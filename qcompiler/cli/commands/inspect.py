@@ -10,8 +10,8 @@ import msgspec
 
 from qcompiler.errors import OptionError
 from qcompiler.files import user_path
+from qcompiler.report.summary import summarize
 from qcompiler.report.text import echo, printable, table
-from qcompiler.running.summary import summarize
 from qcompiler.running.tensors import spec_of
 from qcompiler.runtime.blob import read_blob
 from qcompiler.runtime.manifest import Graph, Manifest, find_signature

@@ -37,7 +37,7 @@ def typed(cases, types):
 
 
 def launched_ops(context):
-    (partition,) = context._blob.manifest.graphs[0].partitions
+    (partition,) = context.manifest.graphs[0].partitions
     return [task.op for task in partition.program.tasks if isinstance(task, Launch)]
 
 

@@ -1,110 +1,22 @@
-"""The figures of a compile: what runs where, how long it takes, and what it moves."""
+"""Works out a compile's figures from its manifest."""
 
 import math
 from collections import defaultdict
-from dataclasses import asdict, dataclass
-from typing import Any
 
-from qcompiler.running.accuracy import stated_error
-from qcompiler.running.tensors import spec_of
+from qcompiler.report.accuracy import stated_error
+from qcompiler.report.figures import Blocker, Fallback, Figures, InexactOutput, tensor_bytes
+from qcompiler.report.text import summary_text
 from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
 from qcompiler.runtime.timing.bound import lower_bound_cycles
 from qcompiler.runtime.timing.cpu import cpu_times_ms
 from qcompiler.runtime.timing.simulation import simulate
 from qcompiler.runtime.timing.traffic import Traffic, traffic
-from qcompiler.targets import Accuracy
 
 
-@dataclass(frozen=True)
-class Fallback:
-    """A node that runs on the CPU, and why."""
-
-    node: int
-    op: str
-    name: str
-    rule: str
-    requirement: str
-    offense: str
-    remedy: str
-    operations: int
-    """Its multiply-accumulates, or the elements of its results where those are more."""
-
-
-@dataclass(frozen=True)
-class Blocker:
-    """The fallbacks of one op under one rule."""
-
-    op: str
-    rule: str
-    nodes: tuple[int, ...]
-    operations: int
-    share: float
-    """Of the whole model's operations."""
-
-
-@dataclass(frozen=True)
-class InexactOutput:
-    """An output that may differ from LiteRT's."""
-
-    name: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Figures for one run of the main subgraph, or of a signature."""
-
-    model: str
-    target: str
-    backend: str
-    input_shapes: dict[str, tuple[int, ...]]
-    nodes: int
-    nodes_delegated: int
-    partitions: int
-    macs: int
-    latency_ms: float
-    """The whole model's: `npu_ms` and `cpu_ms` together."""
-    npu_ms: float
-    cpu_ms: float
-    """A rough estimate for the nodes that stay on the CPU."""
-    latency_error: Accuracy | None
-    """The median and 90th percentile of predictions' relative errors, for such a model."""
-    latency_caveat: str | None
-    """Why there is no `latency_error`."""
-    cycles: int
-    lower_bound_cycles: int
-    """What no schedule of these tiles could beat."""
-    roofline_cycles: int
-    """What no schedule of any tiles could beat."""
-    ddr_read_bytes: int
-    ddr_write_bytes: int
-    spill_bytes: int
-    fill_bytes: int
-    spill_buffer_bytes: int
-    tcm_peak_bytes: int
-    tcm_size_bytes: int
-    fallbacks: tuple[Fallback, ...]
-    blockers: tuple[Blocker, ...]
-    """The costliest first."""
-    inexact_outputs: tuple[InexactOutput, ...]
-    other_fallbacks: dict[str, int]
-    """For each other signature with nodes on the CPU, how many. Its own summary says why."""
-
-    @property
-    def latency_is_partial(self) -> bool:
-        """Whether some nodes run on the CPU, whose time is only roughly estimated."""
-        return self.nodes_delegated < self.nodes
-
-    def to_dict(self) -> dict[str, Any]:
-        error = self.latency_error and self.latency_error._asdict()
-        return asdict(self) | {
-            "latency_error": error,
-            "latency_is_partial": self.latency_is_partial,
-        }
+class Summary(Figures):
+    """The figures of one run, which print as text and draw themselves in a notebook."""
 
     def __str__(self) -> str:
-        from qcompiler.report.text import summary_text
-
         return summary_text(self)
 
     def _repr_html_(self) -> str:
@@ -195,8 +107,7 @@ def _roofline_cycles(graph: Graph, partition: Partition, moved: Traffic) -> int:
             peak = hmx.get(kind, machine.hmx_int8_macs) * machine.has_hmx
             compute += node.macs / (peak + machine.hvx_macs * machine.hvx_threads)
             weights += node.constant_bytes // (2 if kind == "FLOAT32" else 1)
-    specs = [spec_of(graph.tensors[index]) for index in partition.inputs + partition.outputs]
-    edges = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    edges = sum(tensor_bytes(graph.tensors[at]) for at in partition.inputs + partition.outputs)
     # Shared weights, and inputs that are only partly read, need fewer bytes than they count for.
     needed = min(weights + edges, moved.ddr_read_bytes + moved.ddr_write_bytes)
     return math.floor(max(compute, needed / machine.ddr_bytes) + machine.graph_cycles)

@@ -1,0 +1,32 @@
+"""What a context was compiled from, so that its report can compile it again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qcompiler.compiling.options import CompileOptions, Hooks
+from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.manifest import Manifest
+from qcompiler.tflite.reader import ModelSource
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    source: ModelSource
+    name: str
+    options: CompileOptions
+    registry: Registry
+
+    @property
+    def most_tcm_bytes(self) -> int:
+        return self.options.chip.machine.tcm_bytes
+
+    def recompile(
+        self, watch: Callable[[str, Any], None] | None = None, vtcm_mb: float | None = None
+    ) -> Manifest:
+        from qcompiler.compiling.driver import compile_records, read_resized  # They import xDSL.
+
+        options = replace(self.options, dump_ir=None, vtcm_mb=vtcm_mb or self.options.vtcm_mb)
+        model = read_resized(self.source, options, self.registry)
+        blob, _ = compile_records(model, self.name, options, self.registry, Hooks(watch=watch))
+        return blob.manifest

@@ -1,0 +1,102 @@
+"""The figures of a compile: what runs where, how long it takes, and what it moves."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from qcompiler.runtime.manifest import TensorInfo
+from qcompiler.targets import Accuracy
+from qcompiler.tflite.records import DTYPES
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A node that runs on the CPU, and why."""
+
+    node: int
+    op: str
+    name: str
+    rule: str
+    requirement: str
+    offense: str
+    remedy: str
+    operations: int
+    """Its multiply-accumulates, or the elements of its results where those are more."""
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """The fallbacks of one op under one rule."""
+
+    op: str
+    rule: str
+    nodes: tuple[int, ...]
+    operations: int
+    share: float
+    """Of the whole model's operations."""
+
+
+@dataclass(frozen=True)
+class InexactOutput:
+    """An output that may differ from LiteRT's."""
+
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Figures for one run of the main subgraph, or of a signature."""
+
+    model: str
+    target: str
+    backend: str
+    input_shapes: dict[str, tuple[int, ...]]
+    nodes: int
+    nodes_delegated: int
+    partitions: int
+    macs: int
+    latency_ms: float
+    """The whole model's: `npu_ms` and `cpu_ms` together."""
+    npu_ms: float
+    cpu_ms: float
+    """A rough estimate for the nodes that stay on the CPU."""
+    latency_error: Accuracy | None
+    """The median and 90th percentile of predictions' relative errors, for such a model."""
+    latency_caveat: str | None
+    """Why there is no `latency_error`."""
+    cycles: int
+    lower_bound_cycles: int
+    """What no schedule of these tiles could beat."""
+    roofline_cycles: int
+    """What no schedule of any tiles could beat."""
+    ddr_read_bytes: int
+    ddr_write_bytes: int
+    spill_bytes: int
+    fill_bytes: int
+    spill_buffer_bytes: int
+    tcm_peak_bytes: int
+    tcm_size_bytes: int
+    fallbacks: tuple[Fallback, ...]
+    blockers: tuple[Blocker, ...]
+    """The costliest first."""
+    inexact_outputs: tuple[InexactOutput, ...]
+    other_fallbacks: dict[str, int]
+    """For each other signature with nodes on the CPU, how many. Its own summary says why."""
+
+    @property
+    def latency_is_partial(self) -> bool:
+        """Whether some nodes run on the CPU, whose time is only roughly estimated."""
+        return self.nodes_delegated < self.nodes
+
+    def to_dict(self) -> dict[str, Any]:
+        error = self.latency_error and self.latency_error._asdict()
+        return asdict(self) | {
+            "latency_error": error,
+            "latency_is_partial": self.latency_is_partial,
+        }
+
+
+def tensor_bytes(tensor: TensorInfo) -> int:
+    """A tensor that holds no numbers counts for nothing."""
+    return math.prod(tensor.shape) * DTYPES[tensor.type].itemsize if tensor.type in DTYPES else 0
