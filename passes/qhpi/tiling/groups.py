@@ -4,7 +4,7 @@ Inside a group only a few stripes of each tensor are alive, but all of the group
 Dynamic programming finds the cuts with the least estimated DDR traffic.
 """
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import Node, Origins
@@ -35,7 +35,9 @@ def choose_groups(graph: Graph, tilings: dict[Node, Tiling], room: float) -> lis
             weights += plan.whole.constants
             stripes += windows[start] if last_uses[start] < end else plan.stripe.outputs
             passes = max(passes, plan.whole.outputs / max(plan.stripe.outputs, 1))
-            working = plan.tile.total if end - start == 1 else weights + stripes
+            working = weights + stripes
+            if is_by_channels(ops[start:end], tilings):
+                working = sum(each.tile.total for each in plans[start:end])
             at_edges = max(live[start], live[end])
             spilled = min(max(at_edges + working - capacity, 0), at_edges)
             reloaded = max(working - capacity, 0) * passes
@@ -51,6 +53,14 @@ def choose_groups(graph: Graph, tilings: dict[Node, Tiling], room: float) -> lis
         groups.append(ops[starts[end] : end])
         end = starts[end]
     return groups[::-1]
+
+
+def is_by_channels(group: list[Node], tilings: dict[Node, Tiling]) -> bool:
+    """Tell whether a group can finish one slice of its first op's channels before the next."""
+    return all(
+        tilings[op].follows_channels and op.operands[0].op is producer
+        for producer, op in pairwise(group)
+    )
 
 
 def _windows(ops: list[Node], plans: list[Tiling]) -> tuple[list[float], list[int]]:

@@ -2,7 +2,9 @@
 
 Large weights are cut by output channels. Then come full-width stripes of rows, small enough for
 neighbouring ops to overlap on different units; then width and channels, where a stripe is still
-large; then whatever makes one tile's operands fit in half of TCM.
+large; then whatever makes one tile's operands fit in half of TCM. Last, an op's tiles are lined up
+with those that it reads, so that a run such as attention's product, softmax and product passes
+each tile straight on.
 """
 
 import math
@@ -26,6 +28,8 @@ _WIDE_TILES = 16
 _FADING = 0.75
 """How much of an op's number of stripes its neighbour should have."""
 _CROUTON_ROWS = 8
+_THINNER, _THICKER = 4, 2
+"""How far an op goes from the tiles that would suit it, to line up with its producer's."""
 
 
 class Tiling(NamedTuple):
@@ -39,13 +43,16 @@ class Tiling(NamedTuple):
     tile: Footprint
     row_dims: int
     """How many leading dimensions tell one stripe from another."""
+    follows_channels: bool = False
+    """Whether it is cut by channels like its producer, and each tile reads one of that op's."""
 
 
 def choose_tilings(graph: Graph, untiled: list[Node], tile_bytes: int) -> dict[Node, Tiling]:
     known = set(untiled)
-    tilings, count = {}, 0
+    tilings: dict[Node, Tiling] = {}
+    count = 0
     for op in graph.ops:
-        tiling = tilings[op] = _Cutter(op, known).tiling(tile_bytes)
+        tiling = tilings[op] = _Cutter(op, known).tiling(tile_bytes, _tiles_read(op, tilings))
         if not graph.settings.has_tcm or tiling.tile.needed <= graph.settings.machine.tcm_bytes:
             count += math.prod(grid(op, tiling.shape))
         if count > MAX_TILES:
@@ -58,6 +65,15 @@ def choose_tilings(graph: Graph, untiled: list[Node], tile_bytes: int) -> dict[N
     if graph.settings.has_tcm:
         check_fit(graph, {op: tiling.tile.needed for op, tiling in tilings.items()})
     return tilings
+
+
+def _tiles_read(op: Node, tilings: dict[Node, Tiling]) -> tuple[Shape, Shape] | None:
+    """Return the shape of an op's first operand and of its tiles, if it has several."""
+    source = op.operands[0] if op.operands else None
+    if source is None or source.op not in tilings or len(source.op.results) > 1:
+        return None
+    tile = tilings[source.op].shape
+    return None if tile == source.shape else (source.shape, tile)
 
 
 def _barriers(tilings: dict[Node, Tiling]) -> Iterator[tuple[Node, float]]:
@@ -115,7 +131,7 @@ class _Cutter:
         self._steps: Shape = ()
         """Where tiles may start: at multiples of the required shape, and of whole blocks."""
 
-    def tiling(self, tile_bytes: int) -> Tiling:
+    def tiling(self, tile_bytes: int, read: tuple[Shape, Shape] | None = None) -> Tiling:
         settings, rank = self._op.graph.settings, len(self._whole)
         tcm = settings.machine.tcm_bytes
         whole = stripe = self._measure(self._whole)
@@ -126,18 +142,70 @@ class _Cutter:
             self._cut_into(settings.tile_counts)
         elif settings.has_tcm and self._op.info.build_tile and rank and not is_small:
             self._steps = self._required_steps()
-            for dim in range(row_dims):
-                self._cut(dim, lambda f: f.activations, tile_bytes, "the overlap of units")
-            stripe = self._measure(self._shape)
+            self._cut_rows(row_dims, tile_bytes)
             # Weights that several stripes use stay for long, so smaller tiles would gain nothing.
             limit = tcm // _WEIGHT_TILES * (1 if self._shape == self._whole else 2)
             self._cut(rank - 1, lambda f: f.constants, limit, "its weights")
+            if row_dims < rank and self._shape[-1] < self._whole[-1]:
+                self._shape = (*self._whole[:-1], self._shape[-1])
+                self._cut_rows(row_dims, tile_bytes)  # Narrower tiles can be taller.
             for dim in range(row_dims, rank):
                 limit = max(tile_bytes, tcm // _WIDE_TILES)
                 self._cut(dim, lambda f: f.activations, limit, "the size of a stripe")
             self._shrink_to(settings.tiling_bytes)
+        follows = False
+        if read and len(read[0]) == rank and self._op.info.build_tile and not settings.tile_counts:
+            follows = self._follow_channels(*read)
+            if not follows:
+                self._follow_rows(*read)
+        if not settings.tile_counts:
+            stripe = self._measure((*self._shape[:row_dims], *self._whole[row_dims:]))
         tile = self._measure(self._shape)
-        return Tiling(self._shape, tuple(self._reasons), whole, stripe, tile, row_dims)
+        return Tiling(self._shape, tuple(self._reasons), whole, stripe, tile, row_dims, follows)
+
+    def _cut_rows(self, row_dims: int, tile_bytes: int) -> None:
+        for dim in range(row_dims):
+            self._cut(dim, lambda f: f.activations, tile_bytes, "the overlap of units")
+
+    def _follow_channels(self, source: Shape, tile: Shape) -> bool:
+        if source != self._whole or tile[-1] == source[-1] or not self._is_legal(tile):
+            return False
+        own, whole_rows = self._measure(tile), self._measure((*tile[:-1], source[-1]))
+        reads_own_channels = own.inputs <= 1.25 * whole_rows.inputs * tile[-1] / source[-1]
+        return reads_own_channels and self._adopt(tile)
+
+    def _follow_rows(self, source: Shape, tile: Shape) -> None:
+        """A flat operand that spans two tiles is copied, where a blocked one has a block table."""
+        if not any(is_flat(option.input_layouts[0]) for option in candidates(self._op)[:1]):
+            return
+        if source[:-1] != self._whole[:-1]:
+            return
+        self._steps = self._steps or self._required_steps()
+        most = _THICKER * math.prod(self._shape[:-1])
+        shape = (*tile[:-1], self._shape[-1])
+        for dim, step in enumerate(self._steps[:-1]):
+            if (excess := math.prod(shape[:-1]) / most) > 1:
+                lengths = range(int(shape[dim] / excess) // step * step, 0, -step)
+                nested = (n for n in lengths if shape[dim] % n == 0 or shape[dim] == source[dim])
+                shape = (*shape[:dim], next(nested, min(step, shape[dim])), *shape[dim + 1 :])
+        if self._shape != self._whole and self._is_legal(shape):
+            self._adopt(shape)
+
+    def _is_legal(self, shape: Shape) -> bool:
+        self._steps = self._steps or self._required_steps()
+        along = zip(shape, self._steps, self._whole, strict=True)
+        is_aligned = all(length % step == 0 or length == size for length, step, size in along)
+        return is_aligned and self._legalized(shape) == shape
+
+    def _adopt(self, shape: Shape) -> bool:
+        counts = math.prod(grid(self._op, shape)), math.prod(grid(self._op, self._shape))
+        if counts[0] > _THINNER * counts[1] or counts[1] > _THINNER * counts[0]:
+            return False
+        if shape != self._shape:
+            if self._measure(shape).needed > self._op.graph.settings.tiling_bytes:
+                return False
+            self._shape, self._reasons["the tiles that it reads"] = shape, None
+        return True
 
     def _cut_into(self, counts: Shape) -> None:
         self._steps = self._required_steps()

@@ -22,7 +22,7 @@ from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import RETURN, Node, Origins, Value
 from qcompiler.passes.qhpi.tiling.footprint import build_tile, new_ops
 from qcompiler.passes.qhpi.tiling.grid import Resolver, TileGrid
-from qcompiler.passes.qhpi.tiling.groups import choose_groups
+from qcompiler.passes.qhpi.tiling.groups import choose_groups, is_by_channels
 from qcompiler.passes.qhpi.tiling.shapes import Tiling, choose_tilings, grid
 from qcompiler.qhpi import Shape
 
@@ -139,7 +139,7 @@ def _roots(
     for group in groups:
         wanted = [tile for op in group if op in leaving for tile in tiles[op]]
         whole = tilings[group[0]].whole
-        if len(group) == 1 and whole.constants > whole.inputs:
+        if whole.constants > whole.inputs and is_by_channels(group, tilings):
             wanted.sort(key=lambda tile: tile.position[-1:])  # Each slice of weights loads once.
         else:
             wanted.sort(key=lambda tile: tile.progress)
