@@ -19,6 +19,7 @@ from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.dilation import dilations
 from qcompiler.passes.lowering.norms import norms
+from qcompiler.passes.lowering.spelled_norms import spelled_norms
 from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
 from qcompiler.passes.qhpi.graph.nodes import ERROR, RETURN, Node, Value
@@ -61,12 +62,19 @@ def lower(cut: Cut, graph: Graph) -> Graph:
         builder.bind(tensor, graph.add_input(edge_definition(tensor)))
     dilated = dilations(cut.nodes, cut.outputs)
     layers = norms(cut.nodes)
+    claimed = graph.registry.claims
+    spelled = spelled_norms([n for n in cut.nodes if n not in layers and n.op not in claimed])
     for node in cut.nodes:
         graph.sources = (node.index,)
         if node in dilated:
             graph.note(graph.sources, "lowering", "part of a dilated convolution")
         if is_folded(node):
             graph.note(graph.sources, "fold", "its result is known at compile time")
+        elif node in spelled:
+            layer, graph.sources = spelled[node]
+            for index in graph.sources:
+                graph.note((index,), "lowering", f"part of a spelled-out {layer.op}")
+            _bind(node, layer.lower(builder), builder, graph)
         elif node not in layers:
             node = dilated.get(node, node)
             _bind(node, _lowered(node, builder, graph), builder, graph)

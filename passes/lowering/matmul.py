@@ -68,26 +68,12 @@ def _oriented(builder: Builder, node: Node, position: int, value: OpRef) -> OpRe
     return builder.op("q::QNN_Transpose", [value, order], definition)
 
 
-def _broadcast(builder: Builder, value: OpRef, batches: Shape) -> OpRef:
-    """Give a value these batches, merged into two dimensions."""
-    shape = (*batches, *value.shape[-2:])
-    value = reshaped(builder, value, _filled(value.shape, len(shape)))
-    if value.shape != shape:
-        multiples = builder.parameter(*(a // b for a, b in zip(shape, value.shape, strict=True)))
-        value = builder.op("q::QNN_Tile", [value, multiples], value.definition.with_shape(shape))
-    return reshaped(builder, value, (math.prod(batches[:-1]), *shape[-3:]))
-
-
 def _lower_product(builder: Builder, node: Node) -> OpRef:
     result = builder.definition(node.output)
-    batches = result.shape[:-2]
-    left = _broadcast(builder, _oriented(builder, node, 0, builder.value(node.input(0))), batches)
+    left = _oriented(builder, node, 0, builder.value(node.input(0)))
     right = _oriented(builder, node, 1, weights_of(builder, node.input(1)))
-    own = _filled(right.shape[:-2], len(batches))
-    # The op broadcasts along its two dimensions, but not along a part of the merged one.
-    right = _broadcast(builder, right, own if max(own[:-1]) == 1 else (*batches[:-1], own[-1]))
-    merged = result.with_shape((*left.shape[:3], right.shape[3]))
-    return reshaped(builder, builder.op("q::QNN_MatMul", [left, right], merged), result.shape)
+    operands = [reshaped(builder, v, _filled(v.shape, len(result.shape))) for v in (left, right)]
+    return builder.op("q::QNN_MatMul", operands, result)
 
 
 _PLAIN_WEIGHTS = Rule(

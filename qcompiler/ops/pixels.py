@@ -22,6 +22,7 @@ from qcompiler.qhpi import (
     RuntimeHandle,
     Signature,
     Tensor,
+    Work,
 )
 
 LANES = 32
@@ -131,6 +132,13 @@ def bounds(clamp: Tensor) -> tuple[float, float]:
     values = clamp.read().ravel().tolist()
     require(len(values) == 2, "a clamp has two bounds")
     return float(values[0]), float(values[1])
+
+
+def matrix_products(like: Tensor, count: float) -> Work:
+    """Return `count` multiply-accumulates of such activations on the matrix unit."""
+    if like.type.is_float:
+        return Work(hmx_fp16_macs=count)
+    return Work(hmx_int16_macs=count) if like.type.size == 2 else Work(hmx_int8_macs=count)
 
 
 def padded_size(tensor: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from typing import Any, overload
 
 import numpy as np
@@ -107,6 +108,12 @@ class Tensor:
     def parameter(self) -> tuple[int, ...]:
         """The integers of a parameter, as `Op.create_parameter` took them."""
         return tuple(self._run().ravel().tolist())
+
+    def with_quant(self, quant: QuantParameters) -> "Tensor":
+        """Return the same memory under another quantization, for a stage of a fused kernel."""
+        other = copy(self)
+        other.definition = self.definition._replace(quant=quant)
+        return other
 
     def read(self) -> Array:
         """Return the stored values in `shape`, whatever the layout. Do not write to them."""

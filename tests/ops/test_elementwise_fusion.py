@@ -6,26 +6,10 @@ import pytest
 import qcompiler as qc
 from qcompiler.qhpi import OpInfo, OpPackage
 from tests.support.compare import assert_matches_litert
-from tests.support.elementwise import QUANTIZED, Elementwise
+from tests.support.elementwise import QUANTIZED, Elementwise, convolved, launched
 from tests.support.outcomes import ops_of
 
 SHAPE = (1, 9, 10, 40)
-
-
-def launched(m, outputs, **options):
-    """Check a model against LiteRT, and return its ops but for casts and copies."""
-    names = ops_of(assert_matches_litert(m.build(outputs), m.values, **options))
-    return {name.removeprefix("q::").removeprefix("QNN_") for name in names} - {"Cast", "Copy"}
-
-
-def convolved(m, x, **result):
-    """Return a 1x1 convolution of `x`, which is in blocks."""
-    weights = m.rng.normal(0, 0.2, (SHAPE[-1], 1, 1, SHAPE[-1])).astype(np.float32)
-    if m.dtype == "float32":
-        return m.apply("CONV_2D", x, m.constant(weights), m.constant(weights[0, 0, 0]))
-    bias = m.constant(np.zeros(SHAPE[-1], "int64" if m.dtype == "int16" else "int32"), scale=1.0)
-    weights = m.constant((weights * 100).astype(np.int8), scale=0.004)
-    return m.apply("CONV_2D", x, weights, bias, quantization=result or None)
 
 
 def swish_and_more(m):
@@ -91,11 +75,11 @@ def test_a_relu_stays_if_its_input_is_also_an_output_or_has_another_scale(dtype)
 @pytest.mark.parametrize("dtype", ["int8", "int16", "float32"])
 def test_a_batch_normalization_between_convolutions_is_one_chain(dtype):
     m = Elementwise(dtype)
-    same, x = m.quantization(), convolved(m, m.variable(*SHAPE))
-    x = m.apply("MUL", m.fixed(SHAPE[-1]), x, fused_activation_function="RELU_N1_TO_1")
+    same, shared = m.quantization(), convolved(m, m.variable(*SHAPE))
+    x = m.apply("MUL", m.fixed(SHAPE[-1]), shared, fused_activation_function="RELU_N1_TO_1")
     x = m.apply("ADD", m.apply("SUB", x, m.fixed(10, 1)), m.fixed(SHAPE[-1]), quantization=same)
     result = convolved(m, m.apply("RELU", x, quantization=same))
-    assert launched(m, [result], vtcm_mb=0.0625) == {"HmxConv", "FusedBinary"}
+    assert launched(m, [shared, result], vtcm_mb=0.0625) == {"HmxConv", "FusedBinary"}
 
 
 @pytest.mark.parametrize(

@@ -71,12 +71,21 @@ def test_ties_round_as_each_op_does():
         ("float", (70, 50), (2, 3, 50, 41), {}),
         ("float", (2, 3, 17, 50), (41, 50), {"adj_y": True, "computed": ()}),
         ("int8", (2, 1, 3, 10, 6), (1, 4, 1, 6, 5), {}),
+        ("16x8", (1, 3, 2, 10, 6), (2, 1, 2, 6, 5), {}),
+        ("int8", (3, 2, 2, 10, 6), (1, 2, 1, 6, 5), {}),
         ("int8", (2, 4, 20, 6), (2, 1, 6, 5), {"computed": ()}),
         ("int8", (2, 20, 3000), (2, 3000, 40), {"weight_zero": 3}),
     ],
 )
 def test_batch_matmul(kind, left, right, options):
     assert_matches_litert(matmul(kind, left, right, **options), vtcm_mb=TINY)
+
+
+def test_a_left_operand_that_broadcasts_is_not_copied():
+    batched = assert_matches_litert(matmul("float", (1, 2, 200, 32), (200, 2, 32, 1))).summary
+    plain = qc.compile(matmul("float", (2, 200, 32), (2, 32, 200))).summary
+    assert batched.cycles < 1.5 * plain.cycles
+    assert batched.tcm_peak_bytes < 200 * 2 * 200 * 32
 
 
 def test_dynamic_range_is_refused_with_a_remedy():

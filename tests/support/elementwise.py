@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
+from tests.support.outcomes import ops_of
 
 QUANTIZED = ("int8", "uint8", "int16")
 TESTS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
@@ -50,6 +52,22 @@ class Elementwise(ModelBuilder):
         if quantization is None:
             quantization = _fixed_quantization(op, dtype) or self.quantization(dtype)
         return self.op(op, list(inputs), self.tensor(None, dtype, **quantization), **options)
+
+
+def launched(m, outputs, **options):
+    """Check a model against LiteRT, and return its ops but for casts and copies."""
+    names = ops_of(assert_matches_litert(m.build(outputs), m.values, **options))
+    return {name.removeprefix("q::").removeprefix("QNN_") for name in names} - {"Cast", "Copy"}
+
+
+def convolved(m, x, depth=40, **result):
+    """Return a 1x1 convolution of `x`, which is in blocks."""
+    weights = m.rng.normal(0, 0.2, (depth, 1, 1, depth)).astype(np.float32)
+    if m.dtype == "float32":
+        return m.apply("CONV_2D", x, m.constant(weights), m.constant(weights[0, 0, 0]))
+    bias = m.constant(np.zeros(depth, "int64" if m.dtype == "int16" else "int32"), scale=1.0)
+    weights = m.constant((weights * 100).astype(np.int8), scale=0.004)
+    return m.apply("CONV_2D", x, weights, bias, quantization=result or None)
 
 
 def _fixed_quantization(op, dtype):

@@ -16,8 +16,9 @@ import numpy as np
 
 from qcompiler.ops.arithmetic.requantize import SCALING, requantize
 from qcompiler.ops.common import PARAMETER, in_tcm, require
+from qcompiler.ops.convolution.epilogue import with_epilogue
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, result_image
+from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, matrix_products, result_image
 from qcompiler.ops.windows.geometry import Axis, read_window, taps, tile_input, window_parameter
 from qcompiler.qhpi import (
     Array,
@@ -29,6 +30,7 @@ from qcompiler.qhpi import (
     NativeCall,
     Op,
     OpInfo,
+    OpRef,
     Predicate,
     Resource,
     RuntimeHandle,
@@ -176,15 +178,20 @@ def _is_matrix(op: Op) -> bool:
 def _shape_required(op: Op) -> Shape:
     """Cut even a flat result, of sums or of a 16-bit matrix, in whole steps of the matrix unit."""
     size = op.inputs[0].type.size
-    if op.name == HMX_CONV and not _is_matrix(op):
+    if op.name != HVX_CONV and not _is_matrix(op):
         gives_sums = op.outputs[0].type != op.inputs[0].type
         return (1, 8, 8 // size, LANES) if gives_sums else (1, 1, 1, LANES)
-    is_pointwise = op.name == HMX_CONV and read_window(op.inputs[4].parameter) == POINTWISE
+    is_pointwise = op.name != HVX_CONV and read_window(op.inputs[4].parameter) == POINTWISE
     return (1, 1, 64 // size if is_pointwise else 1, LANES)
 
 
 def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
-    source, weights, table, clamp, parameter, settings, *earlier = op.inputs
+    inputs = _tile_inputs(op, op.inputs, start, extent)
+    return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
+
+
+def _tile_inputs(op: Op, inputs: Sequence[OpRef], start: Shape, extent: Shape) -> list[OpRef]:
+    source, weights, table, clamp, parameter, settings, *earlier = inputs
     form, first, count, depth = settings.parameter[0], start[3], extent[3], weights.shape[2]
     channels, corner, reach = (0, depth), (0, 0), weights.shape[:2]
     if form == Form.GROUPED:
@@ -194,14 +201,13 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
         corner = (start[0] % reach[0], start[1] % reach[1])
         reach = (min(extent[0], reach[0]), min(extent[1], reach[1]))
     source, window = tile_input(source, read_window(parameter.parameter), start, extent, channels)
-    inputs = [
+    return [
         source,
         weights.slice((*corner, 0, first), (*reach, depth, count)),
         table.slice((0, 0, 0, first), (*table.shape[:3], count)),
         *(clamp, window_parameter(op, window), settings),
         *(sums.slice(start, extent) for sums in earlier),
     ]
-    return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -219,12 +225,9 @@ def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     source, result = inputs[0], handle.outputs[0]
     block = _MATRIX_TILE if source.is_flat else source.block_shape[:3]
     results = math.prod(map(_round_up, result.shape, (*block, LANES)))
-    macs, written = results * _products(inputs, LANES), results * result.type.size
-    if source.type.is_float:
-        return Work(hmx_fp16_macs=macs, hmx_output_bytes=written)
-    if source.type.size == 2:
-        return Work(hmx_int16_macs=macs * inputs[1].type.size, hmx_output_bytes=written)
-    return Work(hmx_int8_macs=macs, hmx_output_bytes=written)
+    passes = 1 if source.type.is_float else inputs[1].type.size
+    products = matrix_products(source, results * _products(inputs, LANES) * passes)
+    return products + Work(hmx_output_bytes=results * result.type.size)
 
 
 def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
@@ -297,4 +300,6 @@ _EVERY_LAYOUT = {element: (*BLOCKED.get(element, ()), Layout.FLAT_6) for element
 # 16-bit matrices stay flat, as they have no wide crouton.
 _HMX_LAYOUTS = {element: _EVERY_LAYOUT[element][:2] for element in SUMS}
 
-OPS = [_info(HMX_CONV, Resource.HMX, _HMX_LAYOUTS), _info(HVX_CONV, Resource.HVX, _EVERY_LAYOUT)]
+_ON_HMX = _info(HMX_CONV, Resource.HMX, _HMX_LAYOUTS)
+
+OPS = [_ON_HMX, with_epilogue(_ON_HMX, _tile_inputs), _info(HVX_CONV, Resource.HVX, _EVERY_LAYOUT)]

@@ -5,7 +5,7 @@
     q::QNN_Conv3d           x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_TransposeConv3d  x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_FullyConnected   x (..., I), weights (1, 1, O, I), bias, clamp, [scales]
-    q::QNN_MatMul           x (A, B, M, K), y (A or 1, B or 1, K, N)
+    q::QNN_MatMul           x (..., M, K), y (..., K, N), of one rank, whose batches broadcast
 
 x        QUINT8, QINT16, FLOAT16 or FLOAT32, with its channels last. The result has its type.
 weights  Of x's type, or QINT8 for any quantized x. With fewer channels than x, they are grouped.
@@ -22,11 +22,13 @@ Each rounds as LiteRT's op of the same kind does.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from qcompiler.ops.arithmetic.requantize import Rounding, scaling_table
 from qcompiler.ops.common import require
+from qcompiler.ops.convolution.batches import batched_product
 from qcompiler.ops.convolution.kernels import POINTWISE, ROUNDED_SUMS, WEIGHT_TYPES, Form
 from qcompiler.ops.convolution.layer import Layer, build_layer, reshaped, transposed
 from qcompiler.ops.movement.index_map import Axis as Digits
@@ -192,12 +194,18 @@ def _fully_connected(op: Op) -> OpRef:
 
 def _matmul(op: Op) -> OpRef:
     (left, right), result = op.inputs, op.outputs[0]
-    require(len(left.shape) == len(right.shape) == 4, f"{op.name} takes rank 4")
-    batches = all(size in (1, left.shape[dim]) for dim, size in enumerate(right.shape[:2]))
-    agree = left.shape[3] == right.shape[2] and result.shape == (*left.shape[:3], right.shape[3])
-    require(batches and agree, f"{op.name} cannot multiply {left.shape} by {right.shape}")
+    require(len(left.shape) == len(right.shape) >= 4, f"{op.name} takes one rank, of 4 or more")
+    pairs = list(zip(left.shape[:-2], right.shape[:-2], strict=True))
+    agree = left.shape[-1] == right.shape[-2] and all(a == b or 1 in (a, b) for a, b in pairs)
+    agree &= result.shape == (*map(max, pairs), left.shape[-2], right.shape[-1])
+    require(agree, f"{op.name} cannot multiply {left.shape} by {right.shape}")
     require(left.type == result.type, f"{op.name} cannot change the element type")
     require(right.type in WEIGHT_TYPES.get(left.type, ()), f"{op.name} has the wrong types")
+    return batched_product(op, partial(_product, op))
+
+
+def _product(op: Op, left: OpRef, right: OpRef) -> OpRef:
+    result = op.outputs[0].with_shape((*left.shape[:3], right.shape[3]))
     dtype, zeros = result.type.dtype, np.zeros(result.shape[3], np.float32)
     if left.type.is_float:
         rounding, table, limits = _float_sums(op), zeros, (-np.inf, np.inf)

@@ -103,8 +103,9 @@ def _dequantized_work(inputs: Sequence[Tensor]) -> Effort:
     return Effort(10, programs.link_function(inputs[4].read()).is_slow)
 
 
+BY_FUNCTION = {function: _of_function(function) for function in FUNCTIONS}
 _OPS = (
-    *map(_of_function, FUNCTIONS),
+    *BY_FUNCTION.values(),
     Elementwise(
         fusion.LOOKUP,
         "x, table",
@@ -117,7 +118,14 @@ _OPS = (
         reblocks=[(_BYTES, _HALVES), (_BYTES, _SHORTS)],
     ),
     Elementwise(
-        programs.FUSED_UNARY, "x, terms", programs.evaluate_unary, _bind_unary, _unary_work, 1, 1
+        programs.FUSED_UNARY,
+        "x, terms",
+        programs.evaluate_unary,
+        _bind_unary,
+        _unary_work,
+        1,
+        1,
+        fusion.rewrite_unary,
     ),
     Elementwise(
         programs.FUSED_BINARY,

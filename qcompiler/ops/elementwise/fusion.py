@@ -6,7 +6,9 @@ import numpy as np
 
 from qcompiler.ops.common import require
 from qcompiler.ops.elementwise import functions, programs
+from qcompiler.ops.elementwise.across_moves import across_moves
 from qcompiler.ops.elementwise.functions import BY_OP, Function
+from qcompiler.ops.elementwise.into_layers import fuse_activation, fuse_residual
 from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.ops.elementwise.programs import (
     DEQUANTIZE_OP_QUANTIZE,
@@ -35,14 +37,22 @@ def rewrite(op: Op) -> Op | OpRef:
         values = function(result, [Operand(value.data, value.quant) for value in inputs])
         return op.create_constant(values, result)
     return (
-        _as_table(op, function)
+        across_moves(op, function.arity)
+        or (function is not functions.MULTIPLY and fuse_activation(op, function))
+        or _as_table(op, function)
         or _fuse_dequantize_op_quantize(op, function)
         or _as_clamp(op, function)
         or _fuse_unary(op, function)
         or _as_canonical(op, function)
         or _fuse_binary(op, function)
+        or fuse_activation(op, function)
+        or fuse_residual(op, function)
         or op
     )
+
+
+def rewrite_unary(op: Op) -> Op | OpRef:
+    return across_moves(op, 1) or op
 
 
 def rewrite_lookup(op: Op) -> Op | OpRef:
@@ -62,6 +72,8 @@ def rewrite_lookup(op: Op) -> Op | OpRef:
     if source is not x:
         op.note("merged with the table before it")
         return _lookup(op, source, entries)
+    if moved := across_moves(op, 1):
+        return moved
     if x.definition != result or result.type != ElementType.QUINT8:
         return x if x.definition == result and np.array_equal(entries, indices) else op
     low, high = entries[0], entries[-1]

@@ -73,8 +73,9 @@ class Elementwise(NamedTuple):
             yield self._kernel([*[own] * self.arity, *parameters], own, suits, in_place=True)
             if self.arity == 2:
                 # An operand that broadcasts may stay flat, where blocks would be mostly padding.
-                yield self._kernel([own, _SMALL, *parameters], own, suits, in_place=True)
-                yield self._kernel([_SMALL, own, *parameters], own, suits)
+                first, second = _flat_if_small(suits, 0), _flat_if_small(suits, 1)
+                yield self._kernel([own, _SMALL, *parameters], own, second, in_place=True)
+                yield self._kernel([_SMALL, own, *parameters], own, first)
         for operand, result in self.reblocks:
             yield self._kernel([operand, *parameters], result)
 
@@ -86,7 +87,7 @@ class Elementwise(NamedTuple):
         in_place: bool = False,
     ) -> Kernel:
         return Kernel(
-            self._compute,
+            self.compute,
             inputs,
             [result],
             Resource.HVX,
@@ -96,17 +97,17 @@ class Elementwise(NamedTuple):
             variable_inputs=self.has_more,
             cost=self._cost,
             predicate=predicate,
-            precompute=self._precompute,
+            precompute=self.precompute,
         )
 
-    def _compute(
+    def compute(
         self, handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
         if handle.slice_number == 0:
             operands = [Operand(tensor.read(), tensor.quant) for tensor in inputs]
             outputs[0].write(self.evaluate(outputs[0].definition, operands))
 
-    def _precompute(
+    def precompute(
         self, handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> NativeCall | None:
         return None if handle.instruction_set == "numpy" else self.bind(handle, outputs[0], inputs)
@@ -146,6 +147,17 @@ class Elementwise(NamedTuple):
 
 def _keeps_size(op: Op, inputs: Sequence[Tensor]) -> bool:
     return inputs[0].type.size == op.outputs[0].type.size
+
+
+def _flat_if_small(suits: Predicate, position: int) -> Predicate:
+    """A flat constant stays in DDR, so every tile would read a shared one from there again."""
+
+    def accepts(op: Op, inputs: Sequence[Tensor]) -> bool:
+        value = op.inputs[position]
+        is_matrix = value.is_constant and min(value.shape[-2:]) >= LANES
+        return suits(op, inputs) and not is_matrix
+
+    return accepts
 
 
 def _all_of_size(size: int, arity: int) -> Predicate:

@@ -2,21 +2,36 @@
 
     q::QNN_DepthWiseConv2d  x, filter, bias, clamp, window, the filter's FLOAT32 scales
     q::Depthwise            x, filter, per-channel, clamp, window, (multiplier, phase)
+    q::HmxDepthwise         the same, on the matrix unit
 
-The first becomes the second. The filter is (1, height, width, results), QUINT8 for integers and
-else of the type of `x`. `per-channel` is a scaling table for integers, and the FLOAT32 bias for
+The first becomes one of the others. The filter is (1, height, width, results), QUINT8 for integers
+and else of the type of `x`. `per-channel` is a scaling table for integers, and the FLOAT32 bias for
 floats. Result channel `c` reads channel `(c + phase) // multiplier`; only tiles have a phase.
+
+The matrix unit takes each tap as a diagonal matrix of 32 x 32. Though 31 products in 32 are wasted,
+it keeps up with the vector threads, and the layers around it need no other unit.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from qcompiler.ops.arithmetic.requantize import SCALING, Rounding, requantize, scaling_table
 from qcompiler.ops.common import PARAMETER, in_tcm, require
+from qcompiler.ops.convolution.epilogue import with_epilogue
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, padded_size, widened
+from qcompiler.ops.pixels import (
+    BLOCKED,
+    LANES,
+    bounds,
+    image,
+    matrix_products,
+    padded_size,
+    room,
+    widened,
+)
 from qcompiler.ops.streaming import with_streaming
 from qcompiler.ops.windows.geometry import (
     fold_zero_padding,
@@ -30,17 +45,21 @@ from qcompiler.qhpi import (
     Array,
     ElementType,
     Kernel,
+    Layout,
     NativeCall,
     Op,
     OpInfo,
     OpRef,
+    Resource,
     RuntimeHandle,
     Shape,
     Tensor,
     Work,
 )
 
-_NAME = "q::Depthwise"
+_NAME, _ON_HMX = "q::Depthwise", "q::HmxDepthwise"
+_INPUTS = "x, weights, scaling, clamp, window, multiplier"
+_FEW_PIXELS = 8
 _MOST_NATIVE_TAPS = 510
 
 
@@ -55,11 +74,34 @@ def _prepare(op: Op) -> Op:
         source, window = folded
     repeat = op.create_parameter(result.shape[3] // source.shape[3], 0)
     inputs = [source, weights, bias, clamp, window_parameter(op, window), repeat]
-    return op.create(_NAME, inputs, [result])
+    on_vectors = op.create(_NAME, inputs, [result])
+    if reason := _reason_for_hvx(on_vectors):
+        op.note(f"runs on vectors: {reason}")
+        return on_vectors
+    return op.create(_ON_HMX, inputs, [result])
+
+
+def _reason_for_hvx(op: Op) -> str | None:
+    element, (_, height, width, _) = op.outputs[0].type, op.outputs[0].shape
+    if not op.machine.has_hmx:
+        return "the machine has no matrix unit"
+    if not BLOCKED[element]:
+        return f"the matrix unit does not take {element.name}"
+    if op.option_int("short_conv_hmx") == 0:
+        return "it is shallow, and short conv HMX is off"
+    is_wide = op.inputs[0].shape[1] == 1 and element.size == 1
+    if height * width <= _FEW_PIXELS or width == 1 or (height == 1 and not is_wide):
+        return "it has too few positions to fill a crouton"
+    return "a crouton of results reads too much for TCM" if _least_bytes(op) > room(op) else None
 
 
 def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
-    source, weights, per_channel, clamp, window, repeat = op.inputs
+    inputs = _tile_inputs(op, op.inputs, start, extent)
+    return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
+
+
+def _tile_inputs(op: Op, inputs: Sequence[OpRef], start: Shape, extent: Shape) -> list[OpRef]:
+    source, weights, per_channel, clamp, window, repeat = inputs
     multiplier, phase = repeat.parameter
     first, phase = divmod(start[3] + phase, multiplier)
     channels = first, (extent[3] - 1 + phase) // multiplier + 1
@@ -68,9 +110,10 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
     def own_channels(tensor: OpRef) -> OpRef:
         return tensor.slice((0, 0, 0, start[3]), (*tensor.shape[:3], extent[3]))
 
-    inputs = [part, own_channels(weights), own_channels(per_channel), clamp]
-    inputs += [window_parameter(op, own_window), op.create_parameter(multiplier, phase)]
-    return op.create(op.name, inputs, [op.outputs[0].with_shape(extent)])
+    return [
+        *(part, own_channels(weights), own_channels(per_channel), clamp),
+        *(window_parameter(op, own_window), op.create_parameter(multiplier, phase)),
+    ]
 
 
 def depthwise(result: Tensor, inputs: Sequence[Tensor]) -> Array:
@@ -125,6 +168,12 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     )
 
 
+def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+    result = handle.outputs[0]
+    products = padded_size(result) * math.prod(inputs[1].shape[:3]) * LANES
+    return matrix_products(result, products) + Work(hmx_output_bytes=result.nbytes)
+
+
 def _kernels() -> Iterator[Kernel]:
     for element in BLOCKED:
         weights = in_tcm(element if element.is_float else ElementType.QUINT8)
@@ -141,12 +190,14 @@ def _least_bytes(op: Op) -> int:
 
 
 _DEPTHWISE = OpInfo(
-    _NAME,
-    [*_kernels()],
-    inputs="x, weights, scaling, clamp, window, multiplier",
-    shape_required=whole_groups,
-    build_tile=_build_tile,
+    _NAME, [*_kernels()], inputs=_INPUTS, shape_required=whole_groups, build_tile=_build_tile
 )
+_HMX_KERNELS = [
+    replace(kernel, resources=Resource.HMX, multithreaded=False, cost=_hmx_cost)
+    for kernel in _DEPTHWISE.kernels
+    if kernel.inputs[0].layout != Layout.FLAT_6
+]
+_HMX_DEPTHWISE = replace(_DEPTHWISE, name=_ON_HMX, kernels=_HMX_KERNELS)
 
 OPS = [
     OpInfo(
@@ -155,4 +206,6 @@ OPS = [
         early_rewrite=_prepare,
     ),
     *with_streaming(_DEPTHWISE, _least_bytes),
+    _HMX_DEPTHWISE,
+    with_epilogue(_HMX_DEPTHWISE, _tile_inputs),
 ]
