@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qcompiler.errors import OptionError
-from qcompiler.litert.child import LiteRTError
+from qcompiler.errors import ModelError, OptionError
 from qcompiler.litert.shapes import find_shapes
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.tflite.records import Model, Node, Shape, Subgraph, Tensor
@@ -29,8 +28,8 @@ def check_resize(source: ModelSource, model: Model, index: int, resized: dict[in
     if declared == resized or ops.isdisjoint({*_CHECKS, "SUM"}):
         return
     try:
-        before, after = (find_shapes(source, index, shapes) for shapes in (declared, resized))
-    except LiteRTError:  # The compile reports the node that has no valid shapes.
+        before, after = (find_shapes(source, {index: shapes}) for shapes in (declared, resized))
+    except ModelError:  # The compile reports the node that has no valid shapes.
         return
     for number in before:
         for node, offense in _offenses(model.subgraphs[number], before[number], after[number]):

@@ -5,8 +5,9 @@ delegate that does nothing takes that node and all that depend on it, and LiteRT
 Where that shape rests only on other shapes, one run of the model shows it instead.
 """
 
+import contextlib
 import signal
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from qcompiler.tflite.checks import check_shape
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import Model, Node, Shape, Subgraph
 
+Resizes = Mapping[int, Mapping[int, Shape]]
+"""The new shapes of inputs, by subgraph and tensor."""
 Shapes = dict[int, list[Shape | None]]
 """By subgraph and tensor. None stands for a dynamic shape."""
 
@@ -36,23 +39,31 @@ def refresh_shapes(
     This covers the main subgraph and those of signatures. The results of a custom op that LiteRT
     lacks keep their stored shapes, unless its inputs were resized.
     """
-    portable = path_or_bytes(source)
-    for index, resized in shapes_by_subgraph(model, input_shapes).items():
-        try:
-            shapes = find_shapes(portable, index, resized)[index]
-        except LiteRTError as error:
-            given = f" for the input shapes {input_shapes}" if resized else ""
-            raise ModelError(f"subgraph {index} has no valid shapes{given}: {error}") from error
-        _record(model.subgraphs[index], shapes)
+    resizes = shapes_by_subgraph(model, input_shapes)
+    found = find_shapes(source, resizes)
+    for index in resizes:
+        _record(model.subgraphs[index], found[index])
 
 
-def find_shapes(source: ModelSource, index: int, resized: dict[int, Shape]) -> Shapes:
-    """Return the shapes in a subgraph, and in the bodies of its composites."""
+def find_shapes(source: ModelSource, resizes: Resizes) -> Shapes:
+    """Return the shapes in some subgraphs, and in the bodies of their composites."""
     source = path_or_bytes(source)
+    if len(resizes) > 1:
+        try:
+            return call_in_child(_find_shapes, source, resizes, may_run=True)
+        except LiteRTError:  # Halving leaves the subgraph that is at fault alone.
+            items, middle = [*resizes.items()], len(resizes) // 2
+            first, second = dict(items[:middle]), dict(items[middle:])
+            return find_shapes(source, first) | find_shapes(source, second)
     try:
-        return call_in_child(_find_shapes, source, index, resized, may_run=True)
-    except LiteRTAbortError:  # A run that aborts, or never ends, leaves its shapes dynamic.
-        return call_in_child(_find_shapes, source, index, resized, may_run=False)
+        # A run that aborts, or never ends, leaves its shapes dynamic.
+        with contextlib.suppress(LiteRTAbortError):
+            return call_in_child(_find_shapes, source, resizes, may_run=True)
+        return call_in_child(_find_shapes, source, resizes, may_run=False)
+    except LiteRTError as error:
+        ((index, resized),) = resizes.items()
+        given = f" for the input shapes {[*resized.values()]}" if resized else ""
+        raise ModelError(f"subgraph {index} has no valid shapes{given}: {error}") from error
 
 
 def _record(subgraph: Subgraph, shapes: Sequence[Shape | None]) -> None:
@@ -68,29 +79,20 @@ def _record(subgraph: Subgraph, shapes: Sequence[Shape | None]) -> None:
             tensor.shape = shape
 
 
-def _find_shapes(
-    source: str | bytes, index: int, resized: dict[int, Shape], may_run: bool
-) -> Shapes:
+def _find_shapes(source: str | bytes, resizes: Resizes, may_run: bool) -> Shapes:
+    """Each round takes one interpreter for all subgraphs, as opening one costs as much as all."""
     model = read_model(source)
-    subgraph = model.subgraphs[index]
-    is_resized = any(subgraph.tensors[at].shape != shape for at, shape in resized.items())
-    settled = settled_nodes(subgraph, model.subgraphs) if may_run else set()
-    dynamic: set[int] = set()
-    while True:
-        probe = _Probe(subgraph, dynamic, is_resized)
-        interpreter = open_interpreter(source, "optimized", [probe])
-        wrapper = interpreter._interpreter
-        for at, shape in resized.items():
-            wrapper.ResizeInputTensor(at, np.array(shape, np.int32), False, index)
-        wrapper.AllocateTensors(index)
-        blocker = probe.first_blocker()
-        if blocker in settled and _runs_on_zeros(wrapper, subgraph, probe.graph):
-            blocker = probe.first_blocker(apart_from=settled)
-        if blocker is None:
-            indices = range(len(subgraph.tensors))
-            found = {index: [None if at in dynamic else probe.graph.shape(at) for at in indices]}
-            return found | dict(_body_shapes(wrapper, model, subgraph))
-        _spread(subgraph, blocker, dynamic)
+    searches = {index: _Search(model, index, resized) for index, resized in resizes.items()}
+    found: Shapes = {}
+    bodies: Shapes = {}
+    while searches:
+        interpreter = open_interpreter(source, "optimized", [_Probe(searches)])
+        for index, search in list(searches.items()):
+            if (shapes := search.advance(interpreter._interpreter, may_run)) is not None:
+                found[index] = shapes
+                bodies |= _body_shapes(interpreter._interpreter, model, model.subgraphs[index])
+                del searches[index]
+    return found | {index: shapes for index, shapes in bodies.items() if index not in found}
 
 
 def _body_shapes(
@@ -141,27 +143,54 @@ class _Idle(NamedTuple):
 class _Probe(Delegate):
     """Takes the nodes that LiteRT cannot prepare: those with dynamic tensors, or with no kernel."""
 
-    graph: LiveGraph
-
-    def __init__(self, subgraph: Subgraph, dynamic: set[int], is_resized: bool) -> None:
+    def __init__(self, searches: Mapping[int, "_Search"]) -> None:
         super().__init__("probe")
-        self._subgraph = subgraph
-        self._dynamic = dynamic
-        self._is_resized = is_resized
-        self._unknown_ops: set[int] = set()
+        self._searches = searches
 
     def choose_nodes(self, graph: LiveGraph) -> list[int]:
         unknown_ops = [node for node in graph.node_indices() if not graph.has_kernel(node)]
-        if graph.subgraph_index() != self._subgraph.index:
-            return unknown_ops
-        self.graph, self._unknown_ops = graph, set(unknown_ops)
-        waiting = {node.index for node in self._subgraph.nodes if self._is_dynamic(node)}
-        return sorted(waiting | self._unknown_ops)
+        search = self._searches.get(graph.subgraph_index())
+        return search.begin(graph, unknown_ops) if search else unknown_ops
 
     def create_kernel(self, graph: LiveGraph, params: DelegateParams) -> _Idle:
         return _Idle(graph, params.output_tensors)
 
-    def first_blocker(self, apart_from: Collection[Node] = ()) -> Node | None:
+
+class _Search:
+    """The dynamic tensors of one subgraph, as far as they have been found."""
+
+    graph: LiveGraph
+
+    def __init__(self, model: Model, index: int, resized: Mapping[int, Shape]) -> None:
+        self._subgraph = subgraph = model.subgraphs[index]
+        self._resized = resized
+        self._is_resized = any(subgraph.tensors[at].shape != shape for at, shape in resized.items())
+        self._settled = settled_nodes(subgraph, model.subgraphs)
+        self._dynamic: set[int] = set()
+        self._unknown_ops: set[int] = set()
+
+    def begin(self, graph: LiveGraph, unknown_ops: Sequence[int]) -> list[int]:
+        """Start a round, and return the nodes to keep from LiteRT."""
+        self.graph, self._unknown_ops = graph, set(unknown_ops)
+        waiting = {node.index for node in self._subgraph.nodes if self._is_dynamic(node)}
+        return sorted(waiting | self._unknown_ops)
+
+    def advance(self, wrapper: Any, may_run: bool) -> list[Shape | None] | None:
+        """Return the shapes, or None if more tensors have turned out to be dynamic."""
+        subgraph = self._subgraph
+        for at, shape in self._resized.items():
+            wrapper.ResizeInputTensor(at, np.array(shape, np.int32), False, subgraph.index)
+        wrapper.AllocateTensors(subgraph.index)
+        blocker = self._first_blocker()
+        if may_run and blocker in self._settled and _runs_on_zeros(wrapper, subgraph, self.graph):
+            blocker = self._first_blocker(apart_from=self._settled)
+        if blocker:
+            _spread(subgraph, blocker, self._dynamic)
+            return None
+        indices = range(len(subgraph.tensors))
+        return [None if at in self._dynamic else self.graph.shape(at) for at in indices]
+
+    def _first_blocker(self, apart_from: Collection[Node] = ()) -> Node | None:
         """Return the first node whose results have just turned out to be dynamic."""
         nodes = (node for node in self._subgraph.nodes if node not in apart_from)
         return next(filter(self._blocks, nodes), None)

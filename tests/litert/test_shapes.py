@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from qcompiler.errors import ModelError, OptionError
+from qcompiler.litert import shapes as module
 from qcompiler.litert.shapes import refresh_shapes
 from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
@@ -95,3 +96,25 @@ def test_stale_models_get_the_shapes_of_a_real_run(name):
     path = model_path(name)
     found, tensors = shapes(path), reference_tensors(path, random_inputs(path))
     assert {at: found[at] for at in tensors} == {at: array.shape for at, array in tensors.items()}
+
+
+def signatures(count, broken=None):
+    m = ModelBuilder()
+    for index in range(count):
+        own = m.subgraph() if index else m
+        x, size = own.input((index + 1,)), own.constant([7 if index == broken else -1, 1])
+        own.set_outputs(y := own.op("RESHAPE", [x, size], own.tensor()))
+        own.signature(f"s{index}", {"x": x}, {"y": y})
+    return m.build()
+
+
+def test_one_interpreter_serves_all_signatures(monkeypatch):
+    opened, original = [], module.open_interpreter
+    monkeypatch.setattr(module, "call_in_child", lambda call, *a, **k: call(*a, **k))
+    monkeypatch.setattr(module, "open_interpreter", lambda *a: opened.append(1) or original(*a))
+    assert (shapes(signatures(20), subgraph=13)[-1], len(opened)) == ((14, 1), 1)
+
+
+def test_the_signature_that_has_no_shapes_is_named():
+    with pytest.raises(ModelError, match="subgraph 3 has no valid shapes"):
+        shapes(signatures(5, broken=3))
