@@ -35,7 +35,7 @@ def moved(m, op, x, *values, like=None):
 
 
 def launches(context):
-    (partition,) = context._blob.manifest.graphs[0].partitions
+    (partition,) = context.manifest.graphs[0].partitions
     program = partition.program
     return [
         (task.op, program.formats[program.buffers[task.outputs[0]].format].shape)
