@@ -10,17 +10,20 @@ from qcompiler.ops.common import require
 from qcompiler.qhpi import (
     AnyLayout,
     Array,
+    ChunkedLayout,
     CostFunction,
     ElementType,
     Kernel,
     KernelFunction,
     Layout,
+    MemLoc,
     Op,
     PrecomputeFunction,
     Predicate,
     Resource,
     RuntimeHandle,
     Signature,
+    Storage,
     Tensor,
     Work,
 )
@@ -132,6 +135,14 @@ def bounds(clamp: Tensor) -> tuple[float, float]:
     values = clamp.read().ravel().tolist()
     require(len(values) == 2, "a clamp has two bounds")
     return float(values[0]), float(values[1])
+
+
+def packed_weights(element: ElementType) -> Signature:
+    """For each 32 channels, then each tap and word of the depth: that word of every channel."""
+    word = [] if element.is_float else [(2, 4 // element.size)]
+    layout = ChunkedLayout(4, [(3, 0), (0, 0), (1, 0), (2, 0), (3, LANES), *word])
+    either_sign = ElementType.ANY if element.size == 1 else element
+    return Signature(either_sign, layout, Storage.DIRECT, MemLoc.TCM_ONLY)
 
 
 def matrix_products(like: Tensor, count: float) -> Work:

@@ -28,6 +28,7 @@ _WIDE_TILES = 16
 _FADING = 0.75
 """How much of an op's number of stripes its neighbour should have."""
 _CROUTON_ROWS = 8
+_OVERLAP = "the overlap of units"
 _THINNER, _THICKER = 4, 2
 """How far an op goes from the tiles that would suit it, to line up with its producer's."""
 
@@ -165,7 +166,7 @@ class _Cutter:
 
     def _cut_rows(self, row_dims: int, tile_bytes: int) -> None:
         for dim in range(row_dims):
-            self._cut(dim, lambda f: f.activations, tile_bytes, "the overlap of units")
+            self._cut(dim, lambda f: f.activations, tile_bytes, _OVERLAP)
 
     def _follow_channels(self, source: Shape, tile: Shape) -> bool:
         if source != self._whole or tile[-1] == source[-1] or not self._is_legal(tile):
@@ -204,6 +205,7 @@ class _Cutter:
         if shape != self._shape:
             if self._measure(shape).needed > self._op.graph.settings.tiling_bytes:
                 return False
+            self._reasons.pop(_OVERLAP, None)
             self._shape, self._reasons["the tiles that it reads"] = shape, None
         return True
 

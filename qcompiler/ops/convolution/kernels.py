@@ -18,15 +18,21 @@ from qcompiler.ops.arithmetic.requantize import SCALING, requantize
 from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.convolution.epilogue import with_epilogue
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, LANES, bounds, image, matrix_products, result_image
+from qcompiler.ops.pixels import (
+    BLOCKED,
+    LANES,
+    bounds,
+    image,
+    matrix_products,
+    packed_weights,
+    result_image,
+)
 from qcompiler.ops.windows.geometry import Axis, read_window, taps, tile_input, window_parameter
 from qcompiler.qhpi import (
     Array,
-    ChunkedLayout,
     ElementType,
     Kernel,
     Layout,
-    MemLoc,
     NativeCall,
     Op,
     OpInfo,
@@ -35,8 +41,6 @@ from qcompiler.qhpi import (
     Resource,
     RuntimeHandle,
     Shape,
-    Signature,
-    Storage,
     Tensor,
     Work,
     fp16,
@@ -237,14 +241,6 @@ def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     return results * (Work(hvx_macs=products) + Work.arithmetic(source.type, source.type.size))
 
 
-def _weights(element: ElementType) -> Signature:
-    """For each 32 channels, then each tap and word of the depth: that word of every channel."""
-    word = [] if element.is_float else [(2, 4 // element.size)]
-    layout = ChunkedLayout(4, [(3, 0), (0, 0), (1, 0), (2, 0), (3, LANES), *word])
-    either_sign = ElementType.ANY if element.size == 1 else element
-    return Signature(either_sign, layout, Storage.DIRECT, MemLoc.TCM_ONLY)
-
-
 def _predicate(layout: Layout, unit: Resource, weight_size: int) -> Predicate:
     def suits(op: Op, inputs: Sequence[Tensor]) -> bool:
         if inputs[1].type.size != weight_size:
@@ -268,7 +264,7 @@ def _kernels(unit: Resource, element: ElementType, layout: Layout) -> list[Kerne
     return [
         Kernel(
             convolve,
-            [source, _weights(weights), table, PARAMETER, PARAMETER, PARAMETER, *earlier],
+            [source, packed_weights(weights), table, PARAMETER, PARAMETER, PARAMETER, *earlier],
             [result],
             unit,
             multithreaded=unit == Resource.HVX,

@@ -13,7 +13,7 @@ Each becomes a view, or `q::Rearrange` (x, an encoded `IndexMap`). A run of them
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
@@ -21,6 +21,7 @@ from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.movement.index_map import Axis, Digit, IndexMap
 from qcompiler.ops.movement.move_plan import Addressing, irregularity
 from qcompiler.ops.movement.moves import BLOCKED_LAYOUTS, Move, bind_moves, write_share
+from qcompiler.ops.pixels import packed_weights
 from qcompiler.qhpi import (
     ElementType,
     Kernel,
@@ -33,6 +34,7 @@ from qcompiler.qhpi import (
     Resource,
     RuntimeHandle,
     Shape,
+    Signature,
     Tensor,
     Work,
 )
@@ -257,16 +259,16 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     return Work(hvx_copy_bytes=moved, hvx_permute_bytes=stages * moved)
 
 
-def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:
+def _kernel(element: ElementType, source: Layout, result: Signature) -> Kernel:
     def is_regular(op: Op, inputs: Sequence[Tensor]) -> bool:
-        sides = map(Addressing.of, (inputs[0], Tensor(op.outputs[0], result)))
+        sides = map(Addressing.of, (inputs[0], Tensor(op.outputs[0], result.layout)))
         return irregularity(*sides, _map_of(op)) <= _MOST_IRREGULARITY
 
-    is_flat = source == result == Layout.FLAT_6
+    is_flat = source == result.layout == Layout.FLAT_6
     return Kernel(
         rearrange,
         [in_tcm(element, source, allow_padding=source != Layout.FLAT_6), PARAMETER],
-        [in_tcm(element, result)],
+        [result],
         Resource.HVX,
         multithreaded=True,
         cost=_cost,
@@ -275,17 +277,21 @@ def _kernel(element: ElementType, source: Layout, result: Layout) -> Kernel:
     )
 
 
-_KERNELS = [_kernel(ElementType.ANY, Layout.FLAT_6, Layout.FLAT_6)] + [
-    _kernel(element, source, result)
-    for element, layouts in BLOCKED_LAYOUTS.items()
-    for source, result in product((Layout.FLAT_6, *layouts), repeat=2)
-    if not source == result == Layout.FLAT_6
-]
+def _kernels() -> Iterator[Kernel]:
+    yield _kernel(ElementType.ANY, Layout.FLAT_6, in_tcm(ElementType.ANY))
+    for element, blocked in BLOCKED_LAYOUTS.items():
+        layouts = (Layout.FLAT_6, *blocked)
+        for source, result in product(layouts, repeat=2):
+            if not source == result == Layout.FLAT_6:
+                yield _kernel(element, source, in_tcm(element, result))
+        # The right operand of a product, such as attention's keys, is packed as it is moved.
+        yield from (_kernel(element, source, packed_weights(element)) for source in layouts)
+
 
 OPS = [
     OpInfo(
         "Rearrange",
-        _KERNELS,
+        [*_kernels()],
         inputs="x, index_map",
         shape_required=_shape_required,
         build_tile=_build_tile,
