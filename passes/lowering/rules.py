@@ -126,7 +126,7 @@ GENERAL_RULES = (
     Rule(
         "not-empty",
         "Results must have elements.",
-        "Remove the node from the model.",
+        "Give the model larger inputs or, if it is empty at every size, remove the node.",
         first_offender(lambda n: n.outputs, lambda t: f"is {t.shape}" if 0 in t.shape else None),
     ),
     Rule(

@@ -16,6 +16,7 @@ from qcompiler.litert.shapes import find_shapes
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.tflite.records import Model, Node, Shape, Subgraph, Tensor
 
+_REMEDY = "export the model at the new size"
 _Shapes = Sequence[Shape]
 """By tensor index."""
 
@@ -28,15 +29,19 @@ def check_resize(source: ModelSource, model: Model, index: int, resized: dict[in
     if declared == resized or ops.isdisjoint({*_CHECKS, "SUM"}):
         return
     try:
-        before, after = (find_shapes(source, {index: shapes}) for shapes in (declared, resized))
-    except ModelError:  # The compile reports the node that has no valid shapes.
+        before = find_shapes(source, {index: declared})
+    except ModelError:  # The stored size was never valid, so nothing is built for it.
         return
+    try:
+        after = find_shapes(source, {index: resized})
+    except ModelError as error:
+        raise ModelError(f"{str(error).rstrip('.')}: {_REMEDY}") from error
     for number in before:
         for node, offense in _offenses(model.subgraphs[number], before[number], after[number]):
             place = f"{node} of subgraph {number}" if number else str(node)
             raise OptionError(
                 f"input_shapes cannot resize this model, as its size is built into {place}, which "
-                f"{offense}: export the model at the new size"
+                f"{offense}: {_REMEDY}"
             )
 
 
@@ -128,7 +133,9 @@ def _fixed_window(node: Node, before: Shape, after: Shape, result: Shape) -> str
 
 
 def _fixed_row(node: Node, before: Shape, after: Shape, result: Shape) -> str | None:
-    """A flattening with a fixed row length turns a larger input into a larger batch."""
+    """A reshape with a fixed batch, or a fixed row, mixes the batch with other dimensions."""
+    if node.op == "RESHAPE" and _new_shape(node)[:1] == [*before[:1]] != [*after[:1]]:
+        return f"packs a batch of {after[0]} into one of {before[0]}"
     row = math.prod(before[1:])
     is_flattened = len(result) == 2 < len(before) and result[0] == before[0] and row != before[-1]
     keeps_row = node.op != "RESHAPE" or _new_shape(node)[:1] == [-1]

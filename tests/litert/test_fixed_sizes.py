@@ -103,3 +103,12 @@ def test_another_signatures_input_goes_by_both_names():
         qc.compile(source)
     context = qc.compile(source, input_shapes={"decode/x": (1, 3)})
     assert context.run([np.float32([[-1, 2, -3]])], signature="decode")[0].tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [([1, -1], "packs a batch of 2 into one of 1"), ([1, 128], r"0 \(RESHAPE\).*: export the")],
+)
+def test_a_batch_that_is_built_in_is_refused(target, message):
+    with pytest.raises(qc.Error, match=message):
+        qc.compile(model(op("RESHAPE", target)), input_shapes={"x": (2, 8, 8, 2)})
