@@ -30,8 +30,8 @@ class Piece:
                 node.output.data = node.input(0).data
             else:
                 kept.append(replace(node, index=len(kept)))
-        edges = ([tensors[index] for index in side] for side in (self.inputs, self.outputs))
-        subgraphs = [Subgraph(0, "", tensors, kept, *edges)]
+        inputs, outputs = ([tensors[at] for at in side] for side in (self.inputs, self.outputs))
+        subgraphs = [Subgraph(0, "", tensors, kept, inputs, outputs)]
         for subgraph in subgraphs:  # The list grows by the body of each composite.
             for position, node in enumerate(subgraph.nodes):
                 for index in node.called_subgraphs:
@@ -39,7 +39,7 @@ class Piece:
                     subgraph.nodes[position] = replace(node, options=options)
                     body = self.model.subgraphs[index]
                     subgraphs.append(replace(body, index=len(subgraphs), nodes=[*body.nodes]))
-        return Model(subgraphs)
+        return Model([subgraph.stripped() for subgraph in subgraphs])
 
     @property
     def positions(self) -> list[int]:

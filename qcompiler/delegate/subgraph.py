@@ -161,7 +161,7 @@ class QnnSubgraph:
 
     def _compile(self, shapes: Mapping[int, Shape]) -> _Compiled:
         """LiteRT cannot take a node back, so one that no longer fits gets an interpreter inside."""
-        from qcompiler.litert.writer import write_model
+        from qcompiler.tflite.writer import write_model
 
         live, start = self._open(), time.perf_counter()
         piece, data = live.piece, live.data

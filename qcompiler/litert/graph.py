@@ -14,14 +14,18 @@ from qcompiler.errors import ExecutionError, ModelError
 from qcompiler.litert import structs
 from qcompiler.litert.structs import Allocation, ints
 from qcompiler.tflite import checks
-from qcompiler.tflite.constants import (
-    Compressed,
-    Sparsity,
-    decode_constant,
-    fill_empty_constants,
-)
+from qcompiler.tflite.constants import decode_constant, fill_empty_constants
 from qcompiler.tflite.options import OPTIONS, Enum, name_of
-from qcompiler.tflite.records import DTYPES, Node, Quantization, Shape, Subgraph, Tensor
+from qcompiler.tflite.records import (
+    DTYPES,
+    Compressed,
+    Node,
+    Quantization,
+    Shape,
+    Sparsity,
+    Subgraph,
+    Tensor,
+)
 from qcompiler.tflite.schema import OPERATORS, RUNTIME_TYPES
 
 _IGNORE = CFUNCTYPE(None)(lambda: None)
@@ -248,6 +252,8 @@ def _options(op: str, address: int | None) -> dict[str, Any]:
             value = name_of(value, kind.in_runtime, name)
         elif kind is tuple:
             value = tuple(value.items[: value.count])
+        elif kind is bytes:
+            value = bytes(structs.memory(value.address, value.size))
         elif kind is str:
             value = (value or b"").decode(errors="replace")
         options[name] = value

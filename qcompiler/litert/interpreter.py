@@ -53,9 +53,9 @@ def open_interpreter(
     except ValueError as error:
         if "quantized_dimension" not in str(error):
             raise
-    from qcompiler.litert.remainder import write_remainder
+    from qcompiler.tflite.writer import write_model
 
-    return open_(write_remainder(model, read_model(model), {}))
+    return open_(write_model(read_model(model)))
 
 
 def read_tensor(wrapper: Any, index: int, subgraph: int) -> NDArray[Any]:

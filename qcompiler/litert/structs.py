@@ -183,7 +183,12 @@ class _ShortVector(Structure):
     _fields_ = (("items", c_int * _MAX_OPTION_DIMENSIONS), ("count", c_int))
 
 
-_OPTION_TYPES: dict[type, Any] = {
+class _Bytes(Structure):
+    _fields_ = (("address", c_void_p), ("size", c_size_t))
+
+
+_OPTION_TYPES: dict[object, Any] = {
+    bytes: _Bytes,
     int: c_int,
     float: c_float,
     bool: c_bool,

@@ -1,1 +1,1 @@
-"""A `.tflite` file as plain records, and those records as the `tfl` dialect."""
+"""A `.tflite` file to plain records and back, with nothing lost and no xDSL."""

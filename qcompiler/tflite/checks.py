@@ -81,7 +81,7 @@ def check_options(options: dict[str, object]) -> None:
         if isinstance(value, int):
             if value < 1 and name.startswith(_POSITIVE_OPTIONS):
                 raise ModelError(f"{name} is {value}, and must be at least 1")
-        elif isinstance(value, tuple):
+        elif name in ("new_shape", "squeeze_dims") and isinstance(value, tuple):
             check_limit(len(value), MAX_RANK, f"entries in {name}")
         elif isinstance(value, float) and math.isnan(value):
             raise ModelError(f"{name} is not a number")

@@ -1,31 +1,56 @@
 """A constant's stored bytes as a dense array: plain, packed in 4 bits, or sparse."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import ModelError
-from qcompiler.tflite.records import DTYPES, Shape, Subgraph
+from qcompiler.tflite.records import (
+    DTYPES,
+    Compressed,
+    Packed,
+    Shape,
+    Sparsity,
+    Subgraph,
+    Tensor,
+)
 
 
-class Compressed(NamedTuple):
-    """A sparse level: parent `p` has the entries `indices[segments[p] : segments[p + 1]]`."""
+class PackedConstant(Packed):
+    """It is made dense when its values are first asked for, and only once."""
 
-    segments: NDArray[Any]
-    indices: NDArray[Any]
+    def __init__(self, stored: NDArray[np.uint8], sparsity: Sparsity | None = None) -> None:
+        self.stored, self.sparsity = stored, sparsity
+        self._dense: dict[tuple[str, Shape], NDArray[Any]] = {}
+
+    def dense(self, type_name: str, shape: Shape) -> NDArray[Any] | None:
+        if type_name in DTYPES and (type_name, shape) not in self._dense:
+            values = decode_constant(self.stored.data, type_name, shape, self.sparsity)
+            self._dense[type_name, shape] = values
+        return self._dense.get((type_name, shape))
 
 
-class Sparsity(NamedTuple):
-    """The tensor's axes, then those inside a block, are stored as a tree of levels."""
+def stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    """Return a constant as a file holds it, without a copy where that is how it lies."""
+    if tensor.packed:
+        return tensor.packed.stored
+    stored = np.ascontiguousarray(tensor.values).reshape(-1).view(np.uint8)
+    if tensor.type != "INT4":
+        return stored
+    halves = np.pad(stored & 15, (0, stored.size % 2))
+    return np.asarray(halves[0::2] | halves[1::2] << 4, np.uint8)
 
-    traversal_order: Sequence[int]
-    block_map: Sequence[int]
-    """The tensor's axis that each axis of a block divides."""
-    levels: Sequence[int | Compressed]
-    """In traversal order. A number is the size of a dense level."""
+
+def check_size(size: int, type_name: str, count: int) -> int:
+    """Return the bytes that `count` values take. LiteRT too allows padding at the end."""
+    expected = (count + 1) // 2 if type_name == "INT4" else count * DTYPES[type_name].itemsize
+    if size < expected:
+        raise ModelError(
+            f"it has {size} bytes of data, but {count} {type_name} values take {expected}"
+        )
+    return expected
 
 
 def decode_constant(
@@ -53,13 +78,7 @@ def fill_empty_constants(subgraph: Subgraph) -> list[int]:
 
 
 def _flat_values(stored: memoryview, type_name: str, count: int) -> NDArray[Any]:
-    dtype = DTYPES[type_name]
-    expected = (count + 1) // 2 if type_name == "INT4" else count * dtype.itemsize
-    if len(stored) < expected:
-        raise ModelError(
-            f"it has {len(stored)} bytes of data, but {count} {type_name} values take {expected}"
-        )
-    values = np.frombuffer(stored[:expected], dtype)  # LiteRT too allows padding at the end.
+    values = np.frombuffer(stored[: check_size(len(stored), type_name, count)], DTYPES[type_name])
     if type_name == "INT4":
         return np.stack([values << 4 >> 4, values >> 4], axis=1).ravel()[:count]
     return values

@@ -42,7 +42,4 @@ def _indices(tensors: list[Tensor] | tuple[Tensor, ...]) -> list[int]:
 
 
 def _used_tensors(subgraph: Subgraph) -> list[Tensor]:
-    used = {*subgraph.inputs, *subgraph.outputs}
-    for node in subgraph.nodes:
-        used.update(node.present_inputs, node.outputs)
-    return sorted(used, key=lambda tensor: tensor.index)
+    return sorted(subgraph.used_tensors(), key=lambda tensor: tensor.index)

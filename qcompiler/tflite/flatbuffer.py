@@ -3,7 +3,7 @@
 The generated accessors trust the file, and take several times as long as this.
 """
 
-from struct import Struct, unpack_from
+from struct import Struct, pack, unpack_from
 from struct import error as StructError
 from typing import Any
 
@@ -11,7 +11,8 @@ from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_DESCRIPTION_BYTES
 
 _FORMATS = {code: Struct(f"<{code}") for code in "?bBHiIqQf"}
-_MAX_SLOTS = 16
+_MAX_SLOTS = 32
+_MOST_RAW_BYTES = 1 << 16
 _TABLE_CHARGE = 48  # A table costs as much time to open as this many bytes of a vector.
 
 
@@ -111,6 +112,26 @@ class Table:
         offsets = self.numbers(slot, "I")
         start = self._follow(slot) + 4 if offsets else 0
         return [Table(self._file, start + 4 * at + offset) for at, offset in enumerate(offsets)]
+
+    def raw(self) -> bytes:
+        """Copy a table of an unknown kind, as a flatbuffer of its own.
+
+        Any field may lead to a vector or a string, so all that one could reach comes along.
+        """
+        file, start = self._file, self._position
+        vtable = start - file.number(start, "i")
+        layout = bytes(file.span(vtable, max(file.number(vtable, "H"), 4)))
+        end = start + max(file.number(vtable + 2, "H"), 4)
+        limit = min(start + _MOST_RAW_BYTES, len(file.data))
+        for at in [start + offset for offset in self._layout if offset and offset % 4 == 0]:
+            if at + 4 <= limit and at < (target := at + file.number(at, "I")) <= limit - 4:
+                count = file.number(target, "I")
+                if target % 4 == 0 and target + 4 + count <= limit:
+                    end = max(end, min(target + 5 + 8 * count, limit))
+        file.charge(end - start)
+        layout += bytes((start - 4 - len(layout)) % 8)  # The fields keep their alignment.
+        root, body = 4 + len(layout), file.span(start + 4, end - start - 4)
+        return b"".join([pack("<I", root), layout, pack("<i", len(layout)), body])
 
     def _follow(self, slot: int) -> int:
         position = self._position + self._layout[slot]

@@ -1,8 +1,10 @@
 """A `.tflite` file to plain records, checked on the way."""
 
+import math
 import mmap
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,15 +14,25 @@ from qcompiler import limits
 from qcompiler.errors import ModelError
 from qcompiler.files import user_path
 from qcompiler.tflite import checks, schema
-from qcompiler.tflite.constants import Compressed, Sparsity, decode_constant, fill_empty_constants
+from qcompiler.tflite.archive import appended_archive
+from qcompiler.tflite.constants import (
+    PackedConstant,
+    check_size,
+    decode_constant,
+    fill_empty_constants,
+)
 from qcompiler.tflite.flatbuffer import Flatbuffer, Table
-from qcompiler.tflite.options import OPTIONS, name_of, read_options
+from qcompiler.tflite.options import ALL_OPTIONS, name_of, read_options
 from qcompiler.tflite.records import (
     DTYPES,
+    Blocks,
+    Compressed,
+    Extras,
     Model,
     ModelSignature,
     Node,
-    Quantization,
+    RawOptions,
+    Sparsity,
     Subgraph,
     Tensor,
 )
@@ -28,6 +40,7 @@ from qcompiler.tflite.schema import (
     BlockwiseQuantizationSlot,
     BufferSlot,
     DimensionMetadataSlot,
+    MetadataSlot,
     ModelSlot,
     OperatorCodeSlot,
     OperatorSlot,
@@ -37,17 +50,15 @@ from qcompiler.tflite.schema import (
     SubGraphSlot,
     TensorMapSlot,
     TensorSlot,
+    VariantSubTypeSlot,
 )
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
 """The path of a `.tflite` file, or its content."""
 
+_PAGE_BYTES = 4096
 _Item = TypeVar("_Item")
-_SPARSE_INDEX_TYPES: dict[int, np.dtype[Any]] = {
-    1: np.dtype("<i4"),
-    2: np.dtype("<u2"),
-    3: np.dtype("u1"),
-}
+_SPARSE_INDEX_TYPES = dict(enumerate(map(np.dtype, schema.SPARSE_INDEX_CODES), start=1))
 
 
 def map_model(source: ModelSource) -> memoryview:
@@ -101,6 +112,9 @@ class _Reader:
         self._buffers = self._root.tables(ModelSlot.BUFFERS)
         self._ops = [_op_name(code) for code in self._root.tables(ModelSlot.OPERATOR_CODES)]
         self._expanded_bytes = 0
+        self._narrow: dict[int, PackedConstant] = {}
+        self._offsets = 0
+        self._states_ranks = False
 
     def model(self) -> Model:
         model = Model([])
@@ -115,7 +129,25 @@ class _Reader:
                 model.signatures.append(_signature(table, model))
             except ModelError as error:
                 raise _within(f"signature {index}", error) from None
+        model.description = self._root.text(ModelSlot.DESCRIPTION)
+        model.metadata = self._metadata()
+        model.archive = appended_archive(self._file.data)
+        model.offset_alignment = self._offsets and math.gcd(self._offsets, _PAGE_BYTES)
+        model.states_ranks = self._states_ranks
         return model
+
+    def _metadata(self) -> list[tuple[str, NDArray[np.uint8]]]:
+        """LiteRT never looks at the old list of buffers, which may therefore be stale."""
+        entries = [
+            (entry.text(MetadataSlot.NAME), entry.number(MetadataSlot.BUFFER, "I"))
+            for entry in self._root.tables(ModelSlot.METADATA)
+        ]
+        old = self._root.numbers(ModelSlot.METADATA_BUFFER, "i")
+        entries += [("", index) for index in old if 0 <= index < len(self._buffers)]
+        try:
+            return [(name, np.frombuffer(self._buffer(at), np.uint8)) for name, at in entries]
+        except ModelError as error:
+            raise _within("its metadata", error) from None
 
     def _subgraph_tables(self) -> list[Table]:
         tables = self._root.tables(ModelSlot.SUBGRAPHS)
@@ -133,6 +165,9 @@ class _Reader:
         constants: set[int] = set()
         stored = table.tables(SubGraphSlot.TENSORS)
         tensors = [self._tensor(position, stored, constants) for position in range(len(stored))]
+        for tensor, own in zip(tensors, stored, strict=True):
+            if tensor.blocks:
+                tensor.blocks = _blocks(own, tensor, tensors)
         nodes = [
             self._node(position, node, tensors)
             for position, node in enumerate(table.tables(SubGraphSlot.OPERATORS))
@@ -140,6 +175,7 @@ class _Reader:
         inputs = _tensors_at(table, SubGraphSlot.INPUTS, tensors)
         outputs = _tensors_at(table, SubGraphSlot.OUTPUTS, tensors)
         subgraph = Subgraph(index, table.text(SubGraphSlot.NAME), tensors, nodes, inputs, outputs)
+        subgraph.debug_index = table.number(SubGraphSlot.DEBUG_METADATA_INDEX, "i", -1)
         constants.update(fill_empty_constants(subgraph))
         checks.check_dataflow(subgraph, constants)
         return subgraph
@@ -156,55 +192,77 @@ class _Reader:
                 tensor.shape_signature = signature
             tensor.is_variable = table.number(TensorSlot.IS_VARIABLE, "?", False)
             if quantization := table.table(TensorSlot.QUANTIZATION):
-                tensor.quantization = _quantization(quantization, tensor, tables)
-            stored = self._stored_bytes(table)
-            sparsity = table.table(TensorSlot.SPARSITY)
+                _read_quantization(quantization, tensor)
+            self._states_ranks = self._states_ranks or table.number(TensorSlot.HAS_RANK, "?", False)
+            if not tensor.shape:
+                tensor.extras += _rank_extras(table)
+            if table.number(TensorSlot.EXTERNAL_BUFFER, "I"):
+                raise ModelError(
+                    "its data is in another file; convert with the weights in the model"
+                )
+            buffer = table.number(TensorSlot.BUFFER, "I")
+            stored, sparsity = self._buffer(buffer), table.table(TensorSlot.SPARSITY)
             if stored or sparsity:
                 constants.add(index)
-                if tensor.type in DTYPES:
-                    tensor.data = self._constant(tensor, stored, sparsity)
+                self._read_constant(tensor, buffer, stored, sparsity)
         except ModelError as error:
             raise _within(tensor, error) from None
         return tensor
 
-    def _stored_bytes(self, tensor: Table) -> memoryview:
-        if tensor.number(TensorSlot.EXTERNAL_BUFFER, "I"):
-            raise ModelError("its data is in another file; convert with the weights in the model")
-        index = tensor.number(TensorSlot.BUFFER, "I")
+    def _buffer(self, index: int) -> memoryview:
         if index == 0:
             return memoryview(b"")
         buffer = _pick(self._buffers, index, "buffer")
         if (offset := buffer.number(BufferSlot.OFFSET, "Q")) > 1:
+            self._offsets |= offset
             return self._file.span(offset, buffer.number(BufferSlot.SIZE, "Q"))
         return buffer.view(BufferSlot.DATA)
 
-    def _constant(self, tensor: Tensor, stored: memoryview, table: Table | None) -> NDArray[Any]:
+    def _read_constant(
+        self, tensor: Tensor, buffer: int, stored: memoryview, sparsity: Table | None
+    ) -> None:
         if tensor.is_variable:
             raise ModelError("it is both a variable and a constant")
-        if table or tensor.type == "INT4":
-            self._expanded_bytes += int(np.prod(tensor.shape)) * DTYPES[tensor.type].itemsize
-            checks.check_limit(
-                self._expanded_bytes, limits.MAX_EXPANDED_BYTES, "bytes of expanded constants"
-            )
-        sparsity = _sparsity(table) if table else None
-        return decode_constant(stored, tensor.type, tensor.shape, sparsity)
+        if tensor.type in DTYPES and tensor.type != "INT4" and not sparsity:
+            tensor.data = decode_constant(stored, tensor.type, tensor.shape)
+            return
+        count = math.prod(tensor.shape)
+        levels = _sparsity(sparsity) if sparsity else None
+        packed = PackedConstant(np.frombuffer(stored, np.uint8), levels)
+        if sparsity and tensor.type in DTYPES:
+            self._count_expansion(count * DTYPES[tensor.type].itemsize)
+            packed.dense(tensor.type, tensor.shape)  # It checks the indices.
+        elif tensor.type == "INT4":
+            check_size(len(stored), tensor.type, count)
+            packed = self._narrow.setdefault(buffer, packed)  # Signatures share their weights.
+        tensor.packed = packed
+        del tensor.data
+
+    def _count_expansion(self, size: int) -> None:
+        self._expanded_bytes += size
+        limit = limits.MAX_EXPANDED_BYTES
+        checks.check_limit(self._expanded_bytes, limit, "bytes of expanded constants")
 
     def _node(self, index: int, table: Table, tensors: list[Tensor]) -> Node:
         node = Node(index, "unknown op", (), ())
         try:
             code = table.number(OperatorSlot.OPCODE_INDEX, "I")
-            node.op, node.is_custom = _pick(self._ops, code, "operator code")
+            node.op, node.is_custom, node.version = _pick(self._ops, code, "operator code")
             node.inputs = tuple(
                 None if at == -1 else _pick(tensors, at, "tensor")
                 for at in table.numbers(OperatorSlot.INPUTS, "i")
             )
             node.outputs = tuple(_tensors_at(table, OperatorSlot.OUTPUTS, tensors))
-            _tensors_at(table, OperatorSlot.INTERMEDIATES, tensors)
+            node.intermediates = tuple(_tensors_at(table, OperatorSlot.INTERMEDIATES, tensors))
+            node.mutating_inputs = table.numbers(OperatorSlot.MUTATING_VARIABLE_INPUTS, "?")
+            node.debug_index = table.number(OperatorSlot.DEBUG_METADATA_INDEX, "i", -1)
             if node.is_custom:
                 checks.check_not_compiled(node.op)
                 node.custom_options = self._custom_options(table)
-            elif node.op in OPTIONS:
+            elif node.op in ALL_OPTIONS:
                 node.options = _options(node.op, table)
+            elif node.op.startswith(schema.UNKNOWN_OPERATOR):
+                node.raw_options = _raw_options(table)
         except ModelError as error:
             raise _within(node, error) from None
         return node
@@ -218,14 +276,18 @@ class _Reader:
         return bytes(view)
 
 
-def _op_name(code: Table) -> tuple[str, bool]:
-    """Return an operator's name, and whether it is a custom one."""
+def _op_name(code: Table) -> tuple[str, bool, int]:
+    """Return an operator's name, whether it is a custom one, and its version."""
     number = max(
         code.number(OperatorCodeSlot.DEPRECATED_BUILTIN_CODE, "b"),
         code.number(OperatorCodeSlot.BUILTIN_CODE, "i"),
     )
-    name = name_of(number, schema.OPERATORS, "an operator code")
-    return (code.text(OperatorCodeSlot.CUSTOM_CODE), True) if name == "CUSTOM" else (name, False)
+    version = code.number(OperatorCodeSlot.VERSION, "i", 1)
+    if number >= len(schema.OPERATORS):
+        return f"{schema.UNKNOWN_OPERATOR}{number}", False, version
+    if (name := name_of(number, schema.OPERATORS, "an operator code")) == "CUSTOM":
+        return code.text(OperatorCodeSlot.CUSTOM_CODE), True, version
+    return name, False, version
 
 
 def _tensors_at(table: Table, slot: int, tensors: list[Tensor]) -> list[Tensor]:
@@ -233,7 +295,7 @@ def _tensors_at(table: Table, slot: int, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _options(op: str, node: Table) -> dict[str, Any]:
-    declared = OPTIONS[op]
+    declared = ALL_OPTIONS[op]
     member_slot, table_slot = (
         (OperatorSlot.BUILTIN_OPTIONS_2_TYPE, OperatorSlot.BUILTIN_OPTIONS_2)
         if declared.second_union
@@ -246,30 +308,71 @@ def _options(op: str, node: Table) -> dict[str, Any]:
     return options
 
 
-def _quantization(table: Table, tensor: Tensor, tensors: list[Table]) -> Quantization | None:
-    """Scales that are kept in other tensors override these, and only LiteRT can use them."""
-    kind = table.number(QuantizationParametersSlot.DETAILS_TYPE, "B")
-    if kind == schema.BLOCKWISE:
-        _check_blocks(table.table(QuantizationParametersSlot.DETAILS), tensors)
+def _raw_options(node: Table) -> RawOptions | None:
+    for slot in (OperatorSlot.BUILTIN_OPTIONS, OperatorSlot.BUILTIN_OPTIONS_2):
+        if (member := node.number(slot - 1, "B")) and (table := node.table(slot)):
+            return RawOptions(slot == OperatorSlot.BUILTIN_OPTIONS_2, member, table.raw())
+    return None
+
+
+def _rank_extras(tensor: Table) -> Extras:
+    """Return what a file says of a tensor with no dimensions: it may be unranked, or a list."""
+    slot = VariantSubTypeSlot
+    extras: Extras = () if tensor.number(TensorSlot.HAS_RANK, "?") else (("unranked", ()),)
+    for item in tensor.tables(TensorSlot.VARIANT_TENSORS)[:1]:  # Converters write no more.
+        head = item.number(slot.TYPE, "b"), int(item.number(slot.HAS_RANK, "?"))
+        extras += (("variant", head + item.numbers(slot.SHAPE, "i")),)
+    return extras
+
+
+def _read_quantization(table: Table, tensor: Tensor) -> None:
+    """Scales that are kept in other tensors override the plain ones, and are read later."""
+    slot = QuantizationParametersSlot
+    kind = table.number(slot.DETAILS_TYPE, "B")
+    scales, zero_points = table.numbers(slot.SCALE, "f"), table.numbers(slot.ZERO_POINT, "q")
+    axis = table.number(slot.QUANTIZED_DIMENSION, "i")
     if kind in (schema.BLOCKWISE, schema.MULTI_AXIS):
-        return None
-    return checks.checked_quantization(
-        table.numbers(QuantizationParametersSlot.SCALE, "f"),
-        table.numbers(QuantizationParametersSlot.ZERO_POINT, "q"),
-        table.number(QuantizationParametersSlot.QUANTIZED_DIMENSION, "i"),
-        tensor.type,
-        tensor.shape,
-    )
+        tensor.blocks = Blocks(0, tensor, axis=axis)
+    else:
+        tensor.quantization = checks.checked_quantization(
+            scales, zero_points, axis, tensor.type, tensor.shape
+        )
+    extras = {"min": table.numbers(slot.MIN, "f"), "max": table.numbers(slot.MAX, "f")}
+    if not tensor.quantization and len(scales) == len(zero_points) == 1:
+        extras |= {"scale": scales, "zero_point": zero_points}
+    if kind == schema.CUSTOM_QUANTIZATION and (details := table.table(slot.DETAILS)):
+        extras["custom"] = details.numbers(0, "B")
+    tensor.extras = tuple(item for item in extras.items() if item[1])
 
 
-def _check_blocks(details: Table | None, tensors: list[Table]) -> None:
-    """LiteRT checks the details of multi-axis quantization, but uses these as they come."""
-    slot = BlockwiseQuantizationSlot
-    if details is None or details.number(slot.BLOCK_SIZE, "i") < 1:
-        raise ModelError("it is quantized in blocks, which must have a size of at least 1")
-    _pick(tensors, details.number(slot.SCALES, "i"), "the scales in tensor")
-    if (zero_points := details.number(slot.ZERO_POINTS, "i")) != -1:
-        _pick(tensors, zero_points, "the zero points in tensor")
+def _blocks(table: Table, tensor: Tensor, tensors: list[Tensor]) -> Blocks:
+    """LiteRT checks the details of multi-axis quantization, but uses the others as they come."""
+    outer, slot = QuantizationParametersSlot, BlockwiseQuantizationSlot
+    parameters = table.table(TensorSlot.QUANTIZATION)
+    assert parameters and tensor.blocks
+    details = parameters.table(outer.DETAILS)
+    is_multi_axis = parameters.number(outer.DETAILS_TYPE, "B") == schema.MULTI_AXIS
+
+    def constant(index: int, what: str) -> Tensor:
+        if not (found := _pick(tensors, index, f"the {what} in tensor")).is_constant:
+            raise ModelError(f"its {what} are in {found}, which is not a constant")
+        return replace(found, blocks=None)
+
+    try:
+        dimensions = details.numbers(slot.BLOCK_SHAPE, "i") if details else ()
+        if details is None or details.number(slot.BLOCK_SIZE, "i") < (not dimensions):
+            raise ModelError("it is quantized in blocks, which must have a size of at least 1")
+        zero_points = details.number(slot.ZERO_POINTS, "i")
+        return Blocks(
+            details.number(slot.BLOCK_SIZE, "i"),
+            constant(details.number(slot.SCALES, "i"), "scales"),
+            None if zero_points == -1 else constant(zero_points, "zero points"),
+            tensor.blocks.axis,
+            dimensions,
+            is_multi_axis,
+        )
+    except ModelError as error:
+        raise _within(tensor, error) from None
 
 
 def _sparsity(table: Table) -> Sparsity:

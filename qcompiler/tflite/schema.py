@@ -1,4 +1,4 @@
-"""The numbers of the TFLite schema: its enums, and the slot of each field that we read."""
+"""The numbers of the TFLite schema: its enums, and the slot of each field."""
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -50,31 +50,51 @@ RUNTIME_TYPES = _names("""
 
 FILE_IDENTIFIER = b"TFL3"
 VERSION = 3
-BLOCKWISE, MULTI_AXIS = 2, 3
+CUSTOM_QUANTIZATION, BLOCKWISE, MULTI_AXIS = 1, 2, 3
 """Members of the union of quantization details."""
+SPARSE_INDEX_CODES = "iHB"
+"""The `struct` codes of the members of the union of sparse indices."""
+UNKNOWN_OPERATOR = "BUILTIN_"
+"""With its number, the name of an operator that is newer than this schema."""
+_OPERATOR_NUMBERS = {name: number for number, name in enumerate(OPERATORS)}
+
+
+def operator_number(name: str) -> int:
+    number = _OPERATOR_NUMBERS.get(name)
+    return int(name.removeprefix(UNKNOWN_OPERATOR)) if number is None else number
 
 
 class ModelSlot:
-    VERSION, OPERATOR_CODES, SUBGRAPHS, BUFFERS, SIGNATURE_DEFS = 0, 1, 2, 4, 7
+    VERSION, OPERATOR_CODES, SUBGRAPHS, DESCRIPTION, BUFFERS = range(5)
+    METADATA_BUFFER, METADATA, SIGNATURE_DEFS = 5, 6, 7
+
+
+class MetadataSlot:
+    NAME, BUFFER = range(2)
 
 
 class SubGraphSlot:
-    TENSORS, INPUTS, OUTPUTS, OPERATORS, NAME = range(5)
+    TENSORS, INPUTS, OUTPUTS, OPERATORS, NAME, DEBUG_METADATA_INDEX = range(6)
 
 
 class TensorSlot:
     SHAPE, TYPE, BUFFER, NAME, QUANTIZATION, IS_VARIABLE, SPARSITY, SHAPE_SIGNATURE = range(8)
-    EXTERNAL_BUFFER = 10
+    HAS_RANK, VARIANT_TENSORS, EXTERNAL_BUFFER = 8, 9, 10
+
+
+class VariantSubTypeSlot:
+    SHAPE, TYPE, HAS_RANK = range(3)
 
 
 class OperatorSlot:
     OPCODE_INDEX, INPUTS, OUTPUTS, BUILTIN_OPTIONS_TYPE, BUILTIN_OPTIONS, CUSTOM_OPTIONS = range(6)
-    INTERMEDIATES, LARGE_CUSTOM_OPTIONS_OFFSET, LARGE_CUSTOM_OPTIONS_SIZE = 8, 9, 10
-    BUILTIN_OPTIONS_2_TYPE, BUILTIN_OPTIONS_2 = 11, 12
+    MUTATING_VARIABLE_INPUTS, INTERMEDIATES = 7, 8
+    LARGE_CUSTOM_OPTIONS_OFFSET, LARGE_CUSTOM_OPTIONS_SIZE = 9, 10
+    BUILTIN_OPTIONS_2_TYPE, BUILTIN_OPTIONS_2, DEBUG_METADATA_INDEX = 11, 12, 13
 
 
 class OperatorCodeSlot:
-    DEPRECATED_BUILTIN_CODE, CUSTOM_CODE, BUILTIN_CODE = 0, 1, 3
+    DEPRECATED_BUILTIN_CODE, CUSTOM_CODE, VERSION, BUILTIN_CODE = range(4)
 
 
 class BufferSlot:
@@ -82,11 +102,11 @@ class BufferSlot:
 
 
 class QuantizationParametersSlot:
-    SCALE, ZERO_POINT, DETAILS_TYPE, DETAILS, QUANTIZED_DIMENSION = range(2, 7)
+    MIN, MAX, SCALE, ZERO_POINT, DETAILS_TYPE, DETAILS, QUANTIZED_DIMENSION = range(7)
 
 
 class BlockwiseQuantizationSlot:
-    SCALES, ZERO_POINTS, BLOCK_SIZE = range(3)
+    SCALES, ZERO_POINTS, BLOCK_SIZE, BLOCK_SHAPE = range(4)
 
 
 class SparsityParametersSlot:

@@ -9,12 +9,12 @@ import numpy as np
 from qcompiler.errors import UnsupportedError
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.oracle import run_oracle
-from qcompiler.litert.remainder import write_remainder
 from qcompiler.qhpi import Array
 from qcompiler.running.inner import InnerTensor
 from qcompiler.runtime.manifest import Graph
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import Node
+from qcompiler.tflite.writer import write_model
 
 
 class Reference(NamedTuple):
@@ -54,8 +54,8 @@ def ask_litert(
         lent |= {t.index: _whole(node, found[t.index]) for node in lacking for t in node.outputs}
         nodes = [node for node in nodes if node not in lacking]
         edges = [*subgraph.inputs, *(subgraph.tensors[index] for index in lent)]
-        model.subgraphs[graph.index] = replace(subgraph, inputs=edges)
-        cut = write_remainder(source, model, {graph.index: [node.index for node in nodes]})
+        model.subgraphs[graph.index] = replace(subgraph, inputs=edges, nodes=nodes)
+        cut = write_model(model)
     tensors = result.tensors | dict(zip(graph.outputs, result.outputs, strict=True))
     tensors = {index: values for index, values in tensors.items() if index not in lent}
     try:

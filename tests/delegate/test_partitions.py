@@ -8,10 +8,10 @@ from ai_edge_litert.interpreter import Interpreter
 
 import qcompiler as qc
 from qcompiler.delegate import OpPackageInfo
-from qcompiler.litert.writer import write_model
 from qcompiler.qhpi import OpPackage
 from qcompiler.tflite.digest import constants_digest, structure_digest
 from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.writer import write_model
 from tests.support.delegate import delegated_nodes, htp, interpreter_with, invoke
 from tests.support.mixed import QUANTIZED, accumulator, dense, on_the_cpu, sandwich
 from tests.support.models import ModelBuilder

@@ -29,12 +29,14 @@ class Reader(Delegate):
 
 def describe_tensor(tensor):
     is_constant = tensor.data is not None
-    return {**vars(tensor), "data": is_constant, "is_dynamic": None}
+    only_in_files = dict.fromkeys(["packed", "blocks", "extras"])
+    return {**vars(tensor), "data": is_constant, "is_dynamic": None, **only_in_files}
 
 
 def describe_node(node):
     operands = [tensor and tensor.index for tensor in (*node.inputs, None, *node.outputs)]
-    return {**vars(node), "inputs": operands, "outputs": None}
+    only_in_files = dict.fromkeys(["version", "intermediates", "mutating_inputs", "debug_index"])
+    return {**vars(node), "inputs": operands, "outputs": None, **only_in_files}
 
 
 def assert_same_records(source):
@@ -70,7 +72,8 @@ def distinct_options(op, flag):
             options[name] = kind.in_file[min(position + 1, len(kind.in_file) - 1)]
         else:
             values = {int: position + 1, float: position + 0.5, bool: name == flag}
-            options[name] = (values | {tuple: (3, -1, 2), str: "odml.attention"})[kind]
+            others = {tuple: (3, -1, 2), str: "odml.attention", bytes: b"\0\1"}
+            options[name] = (values | others)[kind]
     return options
 
 
@@ -79,7 +82,7 @@ def one_node_model(op, **options):
     m.subgraph(), m.subgraph()
     x = m.input((1,))
     if op == "STABLEHLO_COMPOSITE":
-        options["composite_attributes"] = [0]
+        options["composite_attributes"] = list(options["composite_attributes"])
     return m.build(m.op(op, [x], m.tensor((1,)), **options))
 
 

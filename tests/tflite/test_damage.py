@@ -99,7 +99,6 @@ DAMAGE = [
     (lambda m: m.model, "version", 2, "schema version is 2"),
     (lambda m: m.model, "subgraphs", [], "no subgraph"),
     (lambda m: m.model.buffers[1], "offset", 1 << 40, "tensor 1.*cut short"),
-    (lambda m: m.model.operatorCodes[0], "builtinCode", 999, "operator code is 999"),
     (lambda m: m.model.signatureDefs[0], "subgraphIndex", 1, "signature 0.*subgraph 1"),
     (lambda m: m.model.signatureDefs[0].inputs[0], "tensorIndex", 9, "signature 0.*tensor 9"),
 ]

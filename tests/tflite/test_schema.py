@@ -6,7 +6,7 @@ import pytest
 from ai_edge_litert import schema_py_generated as generated
 
 from qcompiler.tflite import schema
-from qcompiler.tflite.options import OPTIONS, Enum
+from qcompiler.tflite.options import ALL_OPTIONS, stored_as
 
 
 def members(enum):
@@ -43,10 +43,21 @@ def test_slots(name):
 
 
 def test_options():
-    kinds = {int: "Int32", float: "Float32", bool: "Bool"}
-    for table in OPTIONS.values():
+    kinds = {"i": "Int32", "q": "Int64", "b": "Int8", "f": "Float32", "?": "Bool"}
+    for table in ALL_OPTIONS.values():
         union = generated.BuiltinOptions2 if table.second_union else generated.BuiltinOptions
         assert getattr(union, table.name) == table.member
         for name, slot, kind, default in table.fields:
-            stored_as = "Int8" if isinstance(kind, Enum) else kinds.get(kind, "UOffsetTRelative")
-            assert slot_of(table.name, name) == (stored_as, slot, default)
+            python_type, code = stored_as(kind)
+            is_number = python_type in (int, float, bool) or code == "b"
+            written, *rest = slot_of(table.name, name)
+            assert rest == [slot, default or 0]
+            assert written.replace("Ui", "I") == (kinds[code] if is_number else "UOffsetTRelative")
+
+
+def test_no_option_is_left_out():
+    """Each table of the schema is declared with all its fields, or has none."""
+    declared = {table.name: len(table.fields) for table in ALL_OPTIONS.values()}
+    declared["StableHLOCompositeOptions"] += 1  # Its attributes have only one format.
+    for name in members(generated.BuiltinOptions)[1:] + members(generated.BuiltinOptions2)[1:]:
+        assert len(vars(getattr(generated, f"{name}T")())) == declared.get(name, 0), name
