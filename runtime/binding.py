@@ -10,7 +10,7 @@ from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.bounds import check_program
 from qcompiler.runtime.dataflow import describe_task
 from qcompiler.runtime.memory import Arenas, Workspace
-from qcompiler.runtime.program import Launch, Program
+from qcompiler.runtime.program import Launch, Program, Unit
 
 
 class Operands(NamedTuple):
@@ -63,7 +63,10 @@ class Binder:
         if (match := self._matches.get(key)) is None:
             match = self._match(launch.op, launch.kernel, output_formats, input_formats)
             self._matches[key] = match
-        if launch.slices != (slices := match.kernel.slices(self.program.machine)):
+        machine = self.program.machine
+        # A blob of format 1 counts the main thread among the slices of an EXCLUSIVE kernel.
+        is_former = (launch.unit, launch.slices) == (Unit.ALL, 1 + machine.hvx_threads)
+        if launch.slices != (slices := match.kernel.slices(machine)) and not is_former:
             raise BlobError(
                 f"it has {launch.slices} slices, and its kernel takes {slices}: "
                 "compile the model again with this version of its package"

@@ -4,7 +4,7 @@ import ctypes
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from qcompiler.errors import ExecutionError, PackageError
 from qcompiler.qhpi import Array, NativeCall, Resource, RuntimeHandle, Status
 from qcompiler.runtime.binding import Operands, callback_error, reason
 from qcompiler.runtime.dataflow import describe_task
-from qcompiler.runtime.program import Program
+from qcompiler.runtime.program import Launch, Program, Unit
 
 _NativeFunction = ctypes.CFUNCTYPE(
     ctypes.c_uint32, ctypes.c_char_p, ctypes.c_uint32, ctypes.c_uint32
@@ -32,7 +32,9 @@ class BoundLaunch:
     ) -> None:
         self._program, self._index, self._instruction_set = program, index, instruction_set
         self.kernel, self._outputs, self._inputs = operands
-        self.slices = self.kernel.slices(program.machine)
+        launch = program.tasks[index]
+        self.slices = launch.slices if isinstance(launch, Launch) else 1
+        self._is_concurrent = bool(self.kernel.sync_block_size) or launch.unit == Unit.ALL
         self._sync_block = _zeroed(self.kernel.sync_block_size)
         self._precomputed = _zeroed(self.kernel.precomputed_data_size)
         self._data = self._precompute()
@@ -43,23 +45,23 @@ class BoundLaunch:
     @property
     def loop_call(self) -> NativeCall | None:
         """The native call, if the C loop can make it: its threads cannot promise concurrency."""
-        return self.call if self._sync_block is None else None
+        return None if self._is_concurrent else self.call
 
     def run(self, srm_context: int) -> None:
         """Call every slice, from Python."""
         if self._sync_block is not None:
             self._sync_block.fill(0)
         for call in self.call.sequence() if self.call else [None]:
-            run_slice = partial(self._run_slice, call, srm_context)
-            if self._sync_block is not None and self.slices > 1:
-                self._run_together(run_slice)
+            calls = [partial(self._run_slice, call, own) for own in self._handles(srm_context)]
+            if self._is_concurrent and len(calls) > 1:
+                self._run_together(calls)
             else:
-                for number in range(self.slices):
-                    run_slice(number)
+                for run_slice in calls:
+                    run_slice()
 
     def failure(self, status: object) -> ExecutionError:
         """Word a failed call. A native one has only a number to give, so its twin is asked why."""
-        if self.call and self.kernel.function and self._sync_block is None:
+        if self.call and self.kernel.function and not self._is_concurrent:
             try:
                 whole = replace(self._handle(0, 0, 0), num_slices=1)
                 self.kernel.function(whole, self._outputs, self._inputs)
@@ -67,6 +69,17 @@ class BoundLaunch:
                 task = describe_task(self._program, self._index)
                 return ExecutionError(f"{task} failed: {reason(error)}")
         return _status_error(self._program, self._index, status)
+
+    def _handles(self, srm_context: int) -> list[RuntimeHandle]:
+        """Threads of each kind count their slices from 0."""
+        resources, is_exclusive = self.kernel.resources, self.kernel.resources == Resource.EXCLUSIVE
+        kind = Resource.HVX if is_exclusive else 0 if resources == Resource.MAIN else resources
+        handles = [self._handle(number, kind, srm_context) for number in range(self.slices)]
+        if is_exclusive and self.slices > self._program.machine.hvx_threads:
+            handles[0].thread_resources = 0  # In a blob of format 1, the main thread is slice 0.
+        elif is_exclusive and not self.call:  # A C function could not tell which thread it is on.
+            handles.insert(0, replace(handles[0], num_slices=1, thread_resources=0))
+        return handles
 
     def _handle(self, number: int, resources: int, srm_context: int) -> RuntimeHandle:
         return RuntimeHandle(
@@ -87,8 +100,9 @@ class BoundLaunch:
             return None
         try:
             data = kernel.precompute(self._handle(0, 0, 0), self._outputs, self._inputs)
-            if isinstance(data, Status) and data != Status.SUCCESS:
-                raise PackageError(f"it returned the status {data.name}")
+            is_status = isinstance(data, int | np.integer) and not isinstance(data, bool)
+            if is_status and data:
+                raise PackageError(f"it returned the status {_status_text(data)}")
             if isinstance(data, NativeCall):
                 if not all(call.function for call in data.sequence()):
                     raise PackageError("its NativeCall has no function")
@@ -96,11 +110,10 @@ class BoundLaunch:
                 raise PackageError("it returned no NativeCall, and the kernel has no function")
         except Exception as error:
             raise callback_error(self._program, self._index, "precompute", error) from error
-        return self._precomputed if data is None or data is Status.SUCCESS else data
+        return self._precomputed if data is None or is_status else data
 
-    def _run_slice(self, call: NativeCall | None, srm_context: int, number: int) -> None:
-        kernel = self.kernel
-        handle = self._handle(number, _thread_resources(kernel.resources, number), srm_context)
+    def _run_slice(self, call: NativeCall | None, handle: RuntimeHandle) -> None:
+        kernel, number = self.kernel, handle.slice_number
         try:
             if call:
                 status = _NativeFunction(call.function)(call.arguments, number, self.slices)
@@ -115,18 +128,18 @@ class BoundLaunch:
         if status is not None and (not isinstance(status, int | np.integer) or status):
             raise self.failure(status)
 
-    def _run_together(self, run_slice: Callable[[int], None]) -> None:
+    def _run_together(self, calls: Sequence[Callable[[], None]]) -> None:
         """Give each slice a thread. This one only watches, so that Ctrl-C still reaches it."""
         outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
-        def work(number: int) -> None:
+        def work(run_slice: Callable[[], None]) -> None:
             try:
-                run_slice(number)
+                run_slice()
                 outcomes.put(None)
             except BaseException as error:
                 outcomes.put(error)
 
-        threads = [threading.Thread(target=work, args=[n], daemon=True) for n in range(self.slices)]
+        threads = [threading.Thread(target=work, args=[call], daemon=True) for call in calls]
         try:
             for thread in threads:
                 thread.start()
@@ -148,8 +161,11 @@ def _status_error(program: Program, index: int, status: object) -> ExecutionErro
             f"{task} returned a value of type {type(status).__name__}: "
             "a kernel writes to its outputs, and returns a Status or None"
         )
-    name = f" ({Status(int(status)).name})" if status in list(Status) else ""
-    return ExecutionError(f"{task} returned the status {int(status)}{name}")
+    return ExecutionError(f"{task} returned the status {_status_text(int(status))}")
+
+
+def _status_text(status: int) -> str:
+    return f"{int(status)} ({Status(status).name})" if status in list(Status) else str(status)
 
 
 def _stop(threads: list[threading.Thread]) -> bool:
@@ -162,12 +178,6 @@ def _stop(threads: list[threading.Thread]) -> bool:
     for thread in running:
         thread.join(max(deadline - time.monotonic(), 0))
     return not any(thread.is_alive() for thread in running)
-
-
-def _thread_resources(resources: Resource, number: int) -> int:
-    if resources == Resource.EXCLUSIVE:
-        return Resource.HVX if number else 0
-    return 0 if resources == Resource.MAIN else resources
 
 
 def _zeroed(size: int) -> Array | None:

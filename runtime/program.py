@@ -180,6 +180,12 @@ class Transfer(Task, frozen=True, tag="transfer"):
     work: Work = Work()
 
 
+PACKAGE_STAGE = "package"
+"""The stage of a note whose text is the op of a package that took the node."""
+DECLINED_STAGE = "declined"
+"""The stage of a note that says why a package did not take a node that it claims."""
+
+
 class Note(Struct, frozen=True, array_like=True, gc=False):
     """Something that a pass decided about a source node."""
 

@@ -1,7 +1,7 @@
 """Finding a node's lowering, which for a node that an op package claims is that package's op."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.table import builtin_lowerings
 from qcompiler.passes.qhpi.graph.callbacks import placed_error, problem_of
+from qcompiler.passes.qhpi.graph.nodes import Node as GraphNode
 from qcompiler.qhpi import Array, ElementType, OpInfo, OpRef, Shape, SourceNode, SourceTensor
 from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.program import PACKAGE_STAGE
 from qcompiler.tflite.records import DTYPES, Node, Tensor
 
 Result = TypeVar("Result")
@@ -71,9 +73,10 @@ class _Claim:
                 if tensor.quantization and tensor.quantization.per_channel:
                     lack = f"{self._name} does not set per_channel_constants"
                     return f"{tensor} has a scale for each channel, and {lack}"
-        if self._info.accepts and not self._call(node, "accepts", self._info.accepts):
-            return f"{self._name} does not accept it"
-        return None
+        answer = self._call(node, "accepts", self._info.accepts) if self._info.accepts else True
+        if isinstance(answer, str) and answer:
+            return f"{self._name} does not accept it: {answer}"
+        return None if answer else f"{self._name} does not accept it"
 
     def shapes(self, node: Node) -> Sequence[Shape] | None:
         is_taken = not self.objection(node)
@@ -89,12 +92,24 @@ class _Claim:
         raise placed_error(self._name, "infer_shapes", [node.index], problem)
 
     def lower(self, builder: Builder, node: Node) -> Sequence[OpRef]:
-        inputs = [_input(builder, tensor) for tensor in node.present_inputs]
+        inputs = [
+            builder.unrounded(tensor)
+            if self._is_wide(position, tensor)
+            else _input(builder, tensor)
+            for position, tensor in enumerate(node.present_inputs)
+        ]
         if parameters := self._info.parameters:
             arrays = self._call(node, "parameters", lambda seen: _arrays(parameters(seen)))
             inputs += map(builder.root.create_constant, arrays)
         made = builder.root.create(self._name, inputs, list(map(builder.definition, node.outputs)))
+        cast(GraphNode, builder.root).graph.note([node.index], PACKAGE_STAGE, self._name)
         return [made.reference(position) for position in range(len(node.outputs))]
+
+    def _is_wide(self, position: int, tensor: Tensor) -> bool:
+        """Tell whether a float32 constant is for kernels that all take it as it is."""
+        asked = {own.element_type for k in self._info.kernels for own in k.inputs[position:][:1]}
+        is_constant = tensor.type == "FLOAT32" and tensor.data is not None
+        return is_constant and asked == {ElementType.FLOAT32} and not self._info.early_rewrite
 
     def _call(self, node: Node, stage: str, function: Callable[[SourceNode], Result]) -> Result:
         inputs, outputs = ([*map(_seen, side)] for side in (node.present_inputs, node.outputs))

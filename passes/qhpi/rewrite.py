@@ -6,14 +6,20 @@ becomes
     %y = qhpi.op "q::HmxConv"(%x, ...) loc(fused["1:y", "0:p"])
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+from qcompiler.passes.qhpi.conversions import CAST, cancel_casts, convert_for_kernels
 from qcompiler.passes.qhpi.graph.callbacks import build, check_results, failure
 from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import Node, Value, walk
 from qcompiler.passes.qhpi.graph.provenance import merged
 from qcompiler.passes.qhpi.tiling.grid import Resolver
+from qcompiler.qhpi.package import Pattern
+from qcompiler.runtime.program import PACKAGE_STAGE
 
 _MOST_REWRITES = 64
 """How often the offspring of one op may be rewritten in turn, before that counts as a loop."""
@@ -24,7 +30,11 @@ class EarlyRewritePass(GraphPass):
     name = "qhpi-early-rewrite"
 
     def transform(self, graph: Graph) -> None:
-        rewrite(graph, "early_rewrite")
+        """Packages go first, so that they see ops as lowering made them."""
+        if len(graph.registry.packages) > 1:
+            rewrite(graph, _of_plugins)
+            rewrite(graph, _conversions)
+        rewrite(graph, lambda op: [] if op.is_plugin_op else _own(op, "early_rewrite"))
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,38 @@ class LateRewritePass(GraphPass):
     name = "qhpi-late-rewrite"
 
     def transform(self, graph: Graph) -> None:
-        if rewrite(graph, "late_rewrite"):
+        if rewrite(graph, lambda op: _own(op, "late_rewrite")):
             _resolve_views(graph)
+
+
+class _Rewrite(NamedTuple):
+    stage: str
+    call: Callable[[Node], object]
+    owner: str = ""
+    """The op whose callback it is, if that is not the one that it rewrites."""
+
+
+def _own(op: Node, stage: str) -> list[_Rewrite]:
+    return [_Rewrite(stage, call)] if (call := getattr(op.info, stage)) else []
+
+
+def _of_plugins(op: Node) -> list[_Rewrite]:
+    patterns = op.graph.registry.patterns.get(op.kind, ())
+    own = _own(op, "early_rewrite") if op.is_plugin_op else []
+    return [
+        *(_Rewrite("patterns", partial(_tried, pattern), owner) for owner, pattern in patterns),
+        *own,
+    ]
+
+
+def _tried(pattern: Pattern, op: Node) -> object:
+    return op if (made := pattern(op)) is None else made
+
+
+def _conversions(op: Node) -> list[_Rewrite]:
+    if op.kind == CAST:
+        return [_Rewrite("conversion", cancel_casts)]
+    return [_Rewrite("conversion", convert_for_kernels)] if op.is_plugin_op else []
 
 
 def _resolve_views(graph: Graph) -> None:
@@ -47,12 +87,12 @@ def _resolve_views(graph: Graph) -> None:
     graph.ops = [node for node in graph.nodes() if node.is_package_op]
 
 
-def rewrite(graph: Graph, stage: str) -> bool:
-    """Offer every op to its callback, producers first, and tell whether any was replaced.
+def rewrite(graph: Graph, rewrites: Callable[[Node], list[_Rewrite]]) -> bool:
+    """Offer every op to its rewrites, producers first, and tell whether any was replaced.
 
     New ops take their root's place in line.
     """
-    if not any(getattr(op.info, stage) for op in graph.ops):
+    if not any(map(rewrites, graph.ops)):
         return False
     live = set(graph.link())
     pending = [(op, 0) for op in reversed(graph.ops)]
@@ -61,26 +101,28 @@ def rewrite(graph: Graph, stage: str) -> bool:
         op, depth = pending.pop()
         if op not in live:
             continue
-        function = getattr(op.info, stage)
-        results = build(op, stage, function) if function else op.results
-        if results == op.results:
+        for stage, function, owner in rewrites(op):
+            if (results := build(op, stage, function, owner=owner)) != op.results:
+                break
+        else:
             settled.append(op)
             continue
         if depth == _MOST_REWRITES:
-            raise failure(op, stage, "it never settles: return the op itself to leave it as it is")
-        check_results(op, stage, results, [result.definition for result in op.results])
-        pending += [(new, depth + 1) for new in reversed(_replace(op, results, live, stage))]
+            problem = "it never settles: return the op itself to leave it as it is"
+            raise failure(op, stage, problem, owner)
+        check_results(op, stage, results, owner)
+        pending += [(new, depth + 1) for new in reversed(_replace(op, results, live, stage, owner))]
     before, graph.ops = graph.ops, [op for op in settled if op in live]
     return graph.ops != before
 
 
-def _replace(op: Node, results: list[Value], live: set[Node], stage: str) -> list[Node]:
+def _replace(op: Node, results: list[Value], live: set[Node], stage: str, owner: str) -> list[Node]:
     """Put `results` in the place of `op`'s, and return the package ops that are new."""
     fresh = list(walk((result.op for result in results), live))
     for node in fresh:
         for operand in node.operands:
             if operand.op is op:
-                raise failure(op, stage, "its replacement reads the op that it replaces")
+                raise failure(op, stage, "its replacement reads the op that it replaces", owner)
             operand.users.append(node)
     for old, new in zip(op.results, results, strict=True):
         for user in old.users:
@@ -99,6 +141,8 @@ def _replace(op: Node, results: list[Value], live: set[Node], stage: str) -> lis
     for other in absorbed:
         if other.sources[:1] != op.sources[:1] and op.sources:
             op.graph.note(other.sources, stage, f"fused with node {op.sources[0]}")
+    for source in (source for node in (op, *absorbed) for source in node.sources if owner):
+        op.graph.note([source], PACKAGE_STAGE, owner)
     return new_ops
 
 

@@ -38,6 +38,10 @@ class OpRef(Protocol):
     def is_constant(self) -> bool: ...
 
     @property
+    def consumers(self) -> Sequence["Op"]:
+        """In a rewrite, the ops that read this tensor. `$Output` stands for leaving the graph."""
+
+    @property
     def data(self) -> Array:
         """The read-only values of a constant, in `shape`."""
 

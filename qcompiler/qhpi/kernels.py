@@ -167,6 +167,7 @@ class Kernel:
 
     It may return a `NativeCall`, which then runs in place of `function`; or else any data, for
     `function_with_precomputed_data`, which gets `handle.precomputed_data` if it returns None.
+    An integer is a status, and any but 0 is an error.
     Of the inputs, only constants in DDR hold their values yet.
     """
     precomputed_data_size: int = 0
@@ -211,10 +212,8 @@ class Kernel:
         )
 
     def slices(self, machine: Machine) -> int:
-        """Return how many calls make up one launch."""
-        if self.resources == Resource.EXCLUSIVE:
-            return 1 + machine.hvx_threads
-        return machine.hvx_threads if self.multithreaded and self.resources == Resource.HVX else 1
+        """Return how many calls share a launch's work. EXCLUSIVE has the main thread's besides."""
+        return machine.hvx_threads if self.multithreaded and self.resources & Resource.HVX else 1
 
     def problems(self) -> list[str]:
         """List what keeps this kernel from being registered."""

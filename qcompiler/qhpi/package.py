@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from difflib import get_close_matches
 from functools import cache, cached_property
 from typing import Any
 
@@ -16,6 +17,7 @@ from qcompiler.qhpi.tensor import Tensor
 from qcompiler.qhpi.types import DEFAULT_PACKAGE, OutputDef, Resource, Shape, Status
 
 RewriteOpFunc = Callable[[Op], Op | OpRef]
+Pattern = Callable[[Op], Op | OpRef | None]
 TileShapeRequired = Callable[[Op], Shape]
 TileShapeLegalized = Callable[[Op, Shape], Shape]
 BuildTileOfOp = Callable[[Op, Shape, Shape], Op | OpRef]
@@ -46,6 +48,12 @@ class OpInfo:
     """
     early_rewrite: RewriteOpFunc | None = None
     """Replaces the op before tiling. What it makes is rewritten in turn."""
+    patterns: Mapping[str, Pattern] | None = None
+    """Early rewrites of other ops, by the name of each root, such as `q::QNN_Multiply`.
+
+    One gets every op of that name, before any built-in rewrite, and returns what replaces it, or
+    None. So a fusion is rooted at its last op, and looks back through the producers.
+    """
     shape_required: TileShapeRequired | None = None
     """For each dimension, the multiple that tiles start at, or NO_TILING. `()` leaves it free."""
     shape_legalized: TileShapeLegalized | None = None
@@ -57,12 +65,15 @@ class OpInfo:
     late_rewrite: RewriteOpFunc | None = None
     """Replaces a tile, before layouts and placement."""
     claims: str | Sequence[str] | None = None
-    """The TFLite ops that become this one: custom names, or builtin ones such as HARD_SWISH.
+    """The TFLite ops that become this one: builtins such as HARD_SWISH, custom ops, composites.
 
-    By default it is the custom op with this op's own name.
+    By default it is the custom op with this op's own name, or none for an op with `patterns`.
     """
-    accepts: Callable[[SourceNode], bool] | None = None
-    """Whether to take a claimed node. A builtin that is declined is compiled as usual."""
+    accepts: Callable[[SourceNode], bool | str] | None = None
+    """True to take a claimed node; else False, or the reason as a string.
+
+    A builtin or a composite that is declined is compiled as usual.
+    """
     parameters: Callable[[SourceNode], Sequence[Any]] | None = None
     """The constants that follow a claimed node's inputs: bytes, numbers, lists or arrays."""
     infer_shapes: Callable[[SourceNode], Sequence[Shape]] | None = None
@@ -86,7 +97,9 @@ class OpInfo:
 
     @property
     def claimed_ops(self) -> Sequence[str]:
-        claims = self.name.rpartition("::")[2] if self.claims is None else self.claims
+        if self.claims is None:
+            return [] if self.patterns else [self.name.rpartition("::")[2]]
+        claims = self.claims
         return [claims] if isinstance(claims, str) else claims
 
 
@@ -145,9 +158,20 @@ class OpPackage:
                 for name, value in vars(info).items()
                 if name in _CALLBACKS
             },
+            "patterns must map names of ops to functions": not (
+                isinstance(patterns := info.patterns or {}, Mapping)
+                and all(isinstance(root, str) and callable(f) for root, f in patterns.items())
+            ),
+            "a composite or a custom op is claimed by its own name, such as odml.rms_norm": any(
+                claim in ("STABLEHLO_COMPOSITE", "CUSTOM") for claim in info.claimed_ops
+            ),
             "the name is taken": full_name in self.ops,
             "it has no kernel, and no callback that could replace it": not (
-                info.kernels or info.early_rewrite or info.build_tile or info.late_rewrite
+                info.kernels
+                or info.early_rewrite
+                or info.build_tile
+                or info.late_rewrite
+                or patterns
             ),
             "tile_output is negative": info.tile_output < 0,
         }
@@ -190,6 +214,11 @@ class Registry:
             self._add(package)
             for claim, full_name in _claims_of(package):
                 self._claim(claim, full_name)
+        self.patterns: dict[str, list[tuple[str, Pattern]]] = {}
+        """For each root, the full name of each op that has a pattern for it, and that pattern."""
+        for name, info in self.ops.items():
+            for root, pattern in (info.patterns or {}).items():
+                self.patterns.setdefault(self._root(name, root), []).append((name, pattern))
 
     def discover(self, *, claim: str | None = None, name: str | None = None) -> None:
         """Look among the installed packages for a custom op's claimant, or for one by its name.
@@ -218,6 +247,16 @@ class Registry:
             "compile the model again with this version of its package"
         )
 
+    def _root(self, owner: str, root: str) -> str:
+        name = root if "::" in root else f"{DEFAULT_PACKAGE}::{root}"
+        roots = {op.removeprefix("q::QNN_").upper(): op for op in self.ops if is_public(op)}
+        if name in roots.values() or not name.startswith("q::"):  # Its package may be absent.
+            return name
+        word = name.removeprefix("q::").removeprefix("QNN_").upper().replace("_", "")
+        near = [key for key in roots if key.startswith(word)] or get_close_matches(word, roots, 1)
+        hint = f" (did you mean {roots[near[0]]}?)" if near else ""
+        raise PackageError(f"{owner} has a pattern for {root!r}, which is no built-in op{hint}")
+
     def _add(self, package: OpPackage) -> None:
         if self.packages.setdefault(package.name, package) is not package:
             raise PackageError(f"two different op packages are named {package.name!r}")
@@ -229,6 +268,11 @@ class Registry:
                 f"{self.claims[claim]} and {full_name} both claim the TFLite op {claim!r}: "
                 "give one of them claims=()"
             )
+
+
+def is_public(op: str) -> bool:
+    """Only the built-in package knows its ops beyond the `QNN_` ones."""
+    return not op.startswith("q::") or op.startswith("q::QNN_")
 
 
 def _claims_of(package: OpPackage) -> list[tuple[str, str]]:

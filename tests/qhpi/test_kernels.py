@@ -196,7 +196,6 @@ def test_slices_with_a_sync_block_run_together(run):
         (Resource.HVX, False, [Resource.HVX]),
         (Resource.HVX, True, [Resource.HVX] * 2),
         (Resource.HMX, False, [Resource.HMX]),
-        (Resource.EXCLUSIVE, False, [0, Resource.HVX, Resource.HVX]),
     ],
 )
 def test_resources(resources, multithreaded, threads):

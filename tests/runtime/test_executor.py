@@ -137,7 +137,6 @@ def test_a_direct_view_stays_inside_its_buffer():
         (Resource.HVX, [Resource.HVX] * 4),
         (Resource.HMX, [Resource.HMX]),
         (Resource.MAIN, [0]),
-        (Resource.EXCLUSIVE, [0, *[Resource.HVX] * 4]),
     ],
 )
 def test_each_slice_is_called_on_its_kind_of_thread(resources, expected):
@@ -223,7 +222,8 @@ def test_precomputation_runs_once():
     ("precompute", "message"),
     [
         (lambda *_: [][0], "IndexError"),
-        (lambda *_: Status.UNSUPPORTED, "it returned the status UNSUPPORTED"),
+        (lambda *_: Status.UNSUPPORTED, r"it returned the status 1 \(UNSUPPORTED\)"),
+        (lambda *_: 7, "it returned the status 7"),
         (lambda *_: NativeCall(0, b""), "its NativeCall has no function"),
         (lambda *_: None, "it returned no NativeCall"),
     ],

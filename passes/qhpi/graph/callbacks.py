@@ -6,17 +6,19 @@ from typing import Any, TypeVar
 from qcompiler.errors import Error, PackageError
 from qcompiler.passes.qhpi.graph.model import Callback
 from qcompiler.passes.qhpi.graph.nodes import ERROR, MULTI_OUTPUT, Node, Value
-from qcompiler.qhpi import DEFAULT_PACKAGE, OutputDef
+from qcompiler.qhpi import DEFAULT_PACKAGE
 
 Result = TypeVar("Result")
 
-_BUILDERS = ("early_rewrite", "build_tile", "late_rewrite")
+_BUILDERS = ("early_rewrite", "build_tile", "late_rewrite", "patterns", "conversion")
 
 
-def call(node: Node, stage: str, function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call one of `node`'s callbacks. An exception keeps its traceback, as the cause."""
+def call(
+    node: Node, stage: str, function: Callable[..., Result], *arguments: Any, owner: str = ""
+) -> Result:
+    """Call a callback of `node`, or of the op `owner`. An exception keeps its traceback."""
     graph = node.graph
-    graph.callback = Callback(node.kind.partition("::")[0], stage, stage in _BUILDERS)
+    graph.callback = Callback((owner or node.kind).partition("::")[0], stage, stage in _BUILDERS)
     graph.sources = node.sources
     markers = len(graph.errors)
     try:
@@ -25,45 +27,47 @@ def call(node: Node, stage: str, function: Callable[..., Result], *arguments: An
         problem = problem_of(error)
         if marker := graph.errors.get(markers + 1):  # It has no shape, which code trips over.
             problem = f"{marker}; then {problem}"
-        raise failure(node, stage, problem) from error
+        raise failure(node, stage, problem, owner) from error
     finally:
         graph.callback = None
 
 
-def build(node: Node, stage: str, function: Callable[..., Any], *arguments: Any) -> list[Value]:
+def build(
+    node: Node, stage: str, function: Callable[..., Any], *arguments: Any, owner: str = ""
+) -> list[Value]:
     """Call a callback that builds a subgraph, and return that subgraph's results."""
-    built = call(node, stage, function, node, *arguments)
+    built = call(node, stage, function, node, *arguments, owner=owner)
     if not isinstance(built, Node | Value):
-        raise failure(node, stage, f"it must return an op or a tensor, not {built!r}")
+        raise failure(node, stage, f"it must return an op or a tensor, not {built!r}", owner)
     root = built if isinstance(built, Node) else built.op
     if root.graph is not node.graph:
-        raise failure(node, stage, "it returned an op of another graph")
+        raise failure(node, stage, "it returned an op of another graph", owner)
     if root.kind == ERROR:
-        raise failure(node, stage, root.detail)
+        raise failure(node, stage, root.detail, owner)
     if isinstance(built, Value):
         return [built]
     return root.operands if root.kind == MULTI_OUTPUT else root.results
 
 
-def check_results(
-    node: Node, stage: str, results: Sequence[Value], expected: Sequence[OutputDef]
-) -> None:
-    given, wanted = [(r.type, r.shape) for r in results], [(e.type, e.shape) for e in expected]
+def check_results(node: Node, stage: str, results: Sequence[Value], owner: str = "") -> None:
+    given, wanted = ([(r.type, r.shape) for r in side] for side in (results, node.results))
     if given != wanted:
-        raise failure(node, stage, f"it gave {_describe(given)} in place of {_describe(wanted)}")
-    check_quantization(node, stage, results)
+        raise failure(
+            node, stage, f"it gave {_describe(given)} in place of {_describe(wanted)}", owner
+        )
+    check_quantization(node, stage, results, owner)
 
 
-def check_quantization(node: Node, stage: str, results: Sequence[Value]) -> None:
+def check_quantization(node: Node, stage: str, results: Sequence[Value], owner: str = "") -> None:
     """Consumers and the graph's outputs take stored values to mean what the op said they would."""
-    if node.kind.partition("::")[0] != DEFAULT_PACKAGE:
+    if (owner or node.kind).partition("::")[0] != DEFAULT_PACKAGE:
         for new, old in zip(results, node.results, strict=True):
             if new.quant != old.quant and old.type.is_quantized:
-                raise failure(node, stage, f"it gave {new.quant} in place of {old.quant}")
+                raise failure(node, stage, f"it gave {new.quant} in place of {old.quant}", owner)
 
 
-def failure(node: Node, stage: str, problem: str) -> PackageError:
-    return placed_error(node.kind, stage, node.sources, problem)
+def failure(node: Node, stage: str, problem: str, owner: str = "") -> PackageError:
+    return placed_error(owner or node.kind, stage, node.sources, problem)
 
 
 def placed_error(name: str, stage: str, sources: Sequence[int], problem: str) -> PackageError:

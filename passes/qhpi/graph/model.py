@@ -25,7 +25,7 @@ from qcompiler.qhpi import (
     QuantParameters,
     Shape,
 )
-from qcompiler.qhpi.package import Registry
+from qcompiler.qhpi.package import Registry, is_public
 from qcompiler.runtime.program import Note
 
 _MOST_SHARED_BYTES = 1024
@@ -77,9 +77,7 @@ class Graph:
         return self.callback
 
     def may_name(self, kind: str) -> bool:
-        """Only the built-in package knows its ops beyond the `QNN_` ones."""
-        is_public = not kind.startswith("q::") or kind.startswith("q::QNN_")
-        return is_public or self.check_handle().package == DEFAULT_PACKAGE
+        return is_public(kind) or self.check_handle().package == DEFAULT_PACKAGE
 
     def own(self, references: Sequence[OpRef]) -> list[Value]:
         self.check_handle(builds=True)

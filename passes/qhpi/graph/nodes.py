@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from qcompiler.passes.qhpi.graph.model import Graph
 
 # The compiler's own kinds of node. Every other kind is a package's `package::Op`.
-INPUT, RETURN = "$Input", "$Return"
+INPUT, RETURN = "$Input", "$Output"
 CONSTANT, SHAPE, ERROR = "$Const", "$Shape", "$Error"
 SLICE, CONCAT, MULTI_OUTPUT = "$Slice", "$Concat", "$MultiOutput"
 VIEW, COPY = "$View", "$Copy"
@@ -77,6 +77,11 @@ class Value:
     @property
     def is_constant(self) -> bool:
         return self.op.kind == CONSTANT
+
+    @property
+    def consumers(self) -> Sequence["Node"]:
+        self.op.graph.check_handle()
+        return tuple(dict.fromkeys(self.users))
 
     @property
     def data(self) -> Array:
@@ -135,6 +140,10 @@ class Node:
         return self.kind[0] != "$"
 
     @property
+    def is_plugin_op(self) -> bool:
+        return self.is_package_op and not self.kind.startswith(f"{DEFAULT_PACKAGE}::")
+
+    @property
     def info(self) -> OpInfo:
         return self.graph.registry.ops[self.kind]
 
@@ -142,7 +151,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        if self.kind in (CONSTANT, SHAPE, ERROR):
+        if self.kind in (CONSTANT, SHAPE, ERROR, RETURN):
             return self.kind
         is_visible = self.is_package_op and self.graph.may_name(self.kind)
         return self.kind if is_visible else "<internal>"

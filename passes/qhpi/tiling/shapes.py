@@ -118,9 +118,12 @@ def grid(op: Node, shape: Shape) -> Shape:
 
 
 class _Cutter:
-    def __init__(self, op: Node, known: set[Node]) -> None:
+    def __init__(self, op: Node, known: set[Node], keeps_blocks: bool = True) -> None:
         if op.info.tile_output >= len(op.results):
             raise failure(op, "tile_output", f"the op has no result {op.info.tile_output}")
+        self._conflict = ""
+        """Why a dimension stays whole, if the op's own rules for it cannot both be kept."""
+        self._keeps_blocks = keeps_blocks
         self._op = op
         self._known = known
         self._whole = self._shape = op.results[op.info.tile_output].shape
@@ -162,6 +165,14 @@ class _Cutter:
         if not settings.tile_counts:
             stripe = self._measure((*self._shape[:row_dims], *self._whole[row_dims:]))
         tile = self._measure(self._shape)
+        if self._conflict and tile.needed > settings.tiling_bytes and self._keeps_blocks:
+            # Tiles that start inside blocks cost copies, which is better than not fitting.
+            return _Cutter(self._op, self._known, keeps_blocks=False).tiling(tile_bytes)
+        if self._conflict and tile.needed > tcm:
+            problem = f"it conflicts with shape_required: {self._conflict}, so no tile fits in TCM"
+            raise failure(self._op, "shape_legalized", problem)
+        if self._conflict:
+            self._reasons[f"a conflict: {self._conflict}"] = None
         return Tiling(self._shape, tuple(self._reasons), whole, stripe, tile, row_dims, follows)
 
     def _cut_rows(self, row_dims: int, tile_bytes: int) -> None:
@@ -254,17 +265,27 @@ class _Cutter:
         op, shape = self._op, tuple(map(min, proposed, self._whole))
         if op.info.shape_legalized is None:
             return shape
-        legal = tuple(call(op, "shape_legalized", _ints, op.info.shape_legalized, op, shape))
-        if len(legal) != len(shape) or any(map(int.__lt__, legal, shape)):
-            raise failure(
-                op, "shape_legalized", f"it shrinks {shape} to {legal}, and may only enlarge"
-            )
-        if legal != shape:
-            self._reasons["its shape_legalized"] = None
-        aligned = (
-            -(-length // step) * step for length, step in zip(legal, self._required, strict=True)
-        )
-        return tuple(map(min, aligned, self._whole))
+        least: Shape = ()
+        while True:  # Round by the legalizer and by the steps in turn, until both are content.
+            legal = tuple(call(op, "shape_legalized", _ints, op.info.shape_legalized, op, shape))
+            if len(legal) != len(shape) or any(map(int.__lt__, legal, shape)):
+                problem = f"it shrinks {shape} to {legal}, and may only enlarge"
+                raise failure(op, "shape_legalized", problem)
+            if legal != shape:
+                self._reasons["its shape_legalized"] = None
+            legal = tuple(map(min, legal, self._whole))
+            along = zip(legal, self._steps, self._whole, strict=True)
+            shape = tuple(min(-(-length // step) * step, size) for length, step, size in along)
+            least = least or legal
+            if shape == legal:
+                break
+        for dim, size in enumerate(self._whole):
+            if proposed[dim] <= self._steps[dim] < size == shape[dim] > least[dim]:
+                self._conflict = (
+                    f"its shape_legalized allows no multiple of {self._steps[dim]} "
+                    f"under {size} along dimension {dim}"
+                )
+        return shape
 
     def _required_steps(self) -> Shape:
         op, rank = self._op, len(self._whole)
@@ -277,7 +298,7 @@ class _Cutter:
         if NO_TILING in required:
             self._reasons["NO_TILING in its shape_required"] = None
         chunk = (1,) * rank
-        for option in candidates(op)[:1]:
+        for option in candidates(op)[:1] if self._keeps_blocks else ():
             if not is_flat(layout := option.output_layouts[op.info.tile_output]):
                 chunk = chunked_layout(layout).chunk
         return tuple(map(min, map(math.lcm, self._required, chunk), self._whole))

@@ -14,7 +14,7 @@ A scalar is a FLOAT32 constant of one element. Every name here follows `q::QNN_`
     LeakyRelu     x, scalar slope
     Quantize      x, which holds floats or has another quantization
     Dequantize    x
-    Cast          x. Between QINT8 and QUINT8 it flips the top bit; between floats it rounds
+    Cast          x. Between signed and unsigned it flips the top bit; between floats it rounds
     Lookup        x of 8 bits, and a constant of 256 results that the bits of x index.
                   A table of FLOAT32 is rounded for a result of FLOAT16
 

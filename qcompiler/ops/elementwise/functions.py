@@ -80,8 +80,9 @@ def _by_width(narrow: Definition, wide: Definition) -> Definition:
 
 
 def _cast(result: OutputDef, x: Operand) -> Array:
-    if x.stored.itemsize == result.type.size == 1 and x.stored.dtype != result.type.dtype:
-        return x.stored.view(np.uint8) ^ np.uint8(128)
+    size, kinds = result.type.size, {x.stored.dtype.kind, result.type.dtype.kind}
+    if x.stored.itemsize == size and kinds == {"i", "u"}:
+        return np.asarray(x.stored.view(f"u{size}") ^ (1 << 8 * size - 1))
     return x.stored
 
 

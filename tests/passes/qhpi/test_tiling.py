@@ -173,3 +173,31 @@ def test_build_tile_may_return_several_ops():
     context = compiled(info, inverter("Invert"), **SMALL_TCM)
     assert len(launches(context, "acme::Invert")) > 2
     assert_gives(context, [X], ~X)
+
+
+def rows_by(legal, required=1, signature=CROUTON):
+    """Return the heights of tiles whose legalizer takes the next of some heights."""
+    shape = (1, 96, 32, 32)
+    info = inverter(
+        signature=signature,
+        shape_required=lambda op: (1, required, NO_TILING, NO_TILING),
+        shape_legalized=lambda op, s: (s[0], min(n for n in legal if n >= s[1]), *s[2:]),
+        build_tile=pointwise,
+    )
+    context = compiled(info, model=chain(shape=shape), vtcm_mb=0.125)
+    assert_gives(context, [values(shape)], ~values(shape))
+    return [own[1] for own in tile_shapes(context)]
+
+
+def test_tiles_keep_the_legalizers_rule_with_whole_blocks_and_with_the_required_shape():
+    assert rows_by(range(12, 200, 12)) == [24] * 4
+    assert rows_by(range(6, 200, 6), required=4, signature=FLAT) == [12] * 8
+
+
+def test_a_legalizer_that_never_meets_the_blocks_is_still_obeyed():
+    assert {*rows_by(range(13, 200, 26))[:-1]} == {13}
+
+
+def test_a_legalizer_that_never_meets_the_required_shape_is_reported():
+    with pytest.raises(qc.PackageError, match=r"conflicts with shape_required.* multiple of 2 "):
+        rows_by(range(1, 200, 2), required=2, signature=FLAT)
