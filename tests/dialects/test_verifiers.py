@@ -1,8 +1,11 @@
 """Nonsense is refused, with its line."""
 
+import re
+
 import pytest
 
 from qcompiler.cli.opt import main
+from tests.support.shared import ROOT
 
 GRAPH = """!t = !qhpi.tensor<1x8x8x32xquint8>
 qhpi.graph subgraph 0 partition 0 inputs [0] outputs [1] {
@@ -58,3 +61,11 @@ def test_nonsense_is_refused_with_its_line(op, tmp_path, capsys):
     message = capsys.readouterr().err
     assert NONSENSE[op] in message
     assert "bad.mlir:4" in message
+
+
+def test_the_examples_of_the_docs_are_valid(tmp_path):
+    examples = re.findall(r"```mlir\n(.*?)```", (ROOT / "docs" / "ir.md").read_text(), re.S)
+    assert len(examples) >= 2
+    for text in examples:
+        (path := tmp_path / "example.mlir").write_text(text)
+        assert main([str(path)]) == 0, text

@@ -91,7 +91,10 @@ def test_only_qnn_ops_of_the_builtin_package_have_names():
         m.tensor(None, "uint8", **BYTES),
     )
     model = m.build([m.custom("Op", [x], m.tensor((1, 10, 9, 33), "uint8", **BYTES))])
-    assert seen_by_rewrite(lambda op: op.inputs[0].op.name, model) == "<internal>"
+    assert seen_by_rewrite(lambda op: op.inputs[0].op.name, model) == "q::QNN_Transpose"
+    late = []
+    compiled(inverter(late_rewrite=lambda op: late.append(op.inputs[0].op.name) or op), model=model)
+    assert late == ["<internal>"]
     made = seen_by_rewrite(lambda op: op.create("QNN_Relu", op.inputs, op.outputs).name)
     assert made == f"{DEFAULT_PACKAGE}::QNN_Relu"
 

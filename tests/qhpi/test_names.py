@@ -2,7 +2,6 @@
 
 import ast
 import re
-from pathlib import Path
 
 import pytest
 
@@ -37,7 +36,8 @@ def test_each_python_name_exists_with_its_value():
 
 def test_each_member_is_used_by_a_test():
     """The tests run over every element type and layout, and callbacks are given the handles."""
-    others = [path for path in Path(__file__).parent.glob("*.py") if path.name != "test_names.py"]
+    folders = (ROOT / "tests" / name for name in ("qhpi", "passes/qhpi", "runtime"))
+    others = [p for folder in folders for p in folder.glob("*.py") if p.name != "test_names.py"]
     used = set()
     for node in (node for path in others for node in ast.walk(ast.parse(path.read_text()))):
         used.update(getattr(node, field, None) for field in ("attr", "id", "arg"))
