@@ -29,9 +29,10 @@ TRACE = Kind("a trace", rb'{"displayTimeUnit"', ".json")
 PROFILE = Kind("a profile", rb'{\s*"format":\s*"qcompiler', ".json")
 JSON = Kind("a JSON table", None, ".json")
 CSV = Kind("a CSV table", rb"\w+(,\w+)+\r\n", ".csv")
+TARGET = Kind("a target file", rb"format = \d+\r?\nname = ", ".toml")
 RAW = Kind("a raw tensor", None, ".raw")
 KINDS = (
-    *(MODEL, BLOB, ARRAY, PAGE, IR, TRACE, PROFILE, CSV),
+    *(MODEL, BLOB, ARRAY, PAGE, IR, TRACE, PROFILE, CSV, TARGET),
     Kind(
         "a zip archive, such as a .task bundle",
         rb"\0{0,8}PK\x03\x04",  # MediaPipe pads the front, to align the models inside.

@@ -28,6 +28,7 @@ MAX_AREA_BYTES = 16 << 30
 MAX_BLOCKS = 1 << 26
 """In all of a program's block tables together."""
 
+MAX_MEASUREMENTS_FILE_BYTES = 16 << 20
 MAX_TARGET_FILE_BYTES = 1 << 20
 MAX_TCM_BYTES = 4 << 30
 MAX_HVX_THREADS = 256

@@ -21,6 +21,7 @@ COMMANDS = {
     "sweep": "compile models over targets, VTCM sizes and options, into one table",
     "ops": "list the ops that run on the NPU, or show one's rules",
     "targets": "list the chips, or show one",
+    "calibrate": "fit a target to latencies measured on your own device",
     "package": "start an op package, or check one against its NumPy references",
 }
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from qcompiler.errors import OptionError
 from qcompiler.qhpi import Machine
 from qcompiler.targets import list_targets, load_target
+from qcompiler.targets.ranges import figure_ranges
 from qcompiler.targets.writer import target_text
 
 SM8650 = load_target("sm8650")
@@ -52,6 +53,18 @@ def test_a_chip_without_measurements_borrows(name, chip, architecture, vtcm_mb, 
     assert (target.machine.tcm_bytes, target.machine.has_fp16) == (vtcm_mb * MB, has_fp16)
     assert target.machine.ddr_bytes == load_target(lender).machine.ddr_bytes
     assert (target.grades["ddr_bytes"], target.error) == ("borrowed", None)
+
+
+def test_every_figure_of_every_hexagon_is_inside_its_range():
+    for target in (target for target in list_targets() if target.backend != "gpu"):
+        ranges, machine = figure_ranges(target), target.machine
+        assert ranges.keys() == set(Machine._fields[Machine._fields.index("clock_ghz") :])
+        for name, (low, high, _, source) in ranges.items():
+            is_absent = name.startswith("hmx") and not getattr(machine, name)
+            assert source and (is_absent or low <= getattr(machine, name) <= high), (
+                target.name,
+                name,
+            )
 
 
 def test_every_target_prints_as_a_file_that_stands_alone(tmp_path):

@@ -1,0 +1,1 @@
+"""Fitting a target's figures to measured latencies."""
