@@ -12,9 +12,10 @@ from qcompiler.calibrating.measurements import Measurement
 from qcompiler.compiling.compiler import compile
 from qcompiler.errors import Error, InputError
 from qcompiler.qhpi import Machine
-from qcompiler.running.accuracy import kind_of
+from qcompiler.report.accuracy import kind_of
 from qcompiler.runtime.timing.replay import Replay
 from qcompiler.targets import Accuracy, Target
+from qcompiler.targets.ranges import figure_ranges
 
 LEAST_FAMILIES = 5
 """With fewer, those left out say too little for an error to be stated."""
@@ -34,7 +35,7 @@ def compile_case(measurement: Measurement, target: Target, **options: Any) -> Ca
         context = compile(measurement.model, target=target.path, strict=True, **options)
     except Error as error:
         raise InputError(f"cannot calibrate on {measurement.model.name}: {error}") from error
-    graph = context._blob.manifest.graphs[0]
+    graph = context.manifest.graphs[0]
     if len(graph.partitions) != 1:
         raise InputError(f"cannot calibrate on {measurement.model.name}: it is not one NPU call")
     replay = Replay(graph.partitions[0].program)
@@ -65,7 +66,9 @@ def calibrated(target: Target, machine: Machine, pairs: Sequence[tuple[Case, flo
     A chip has few rows of one kind, so a kind's error is over all chips, or the chip's if more.
     """
     figures: dict[str, Any] = {
-        name: float(f"{value:.3g}") for name in FITTED if (value := getattr(machine, name))
+        name: float(np.clip(float(f"{value:.3g}"), low, high))
+        for name, (low, high, _, _) in figure_ranges(target).items()
+        if name in FITTED and (value := getattr(machine, name))
     }
     own = [pair for pair in pairs if pair[0].row.target == target.name]
     error = accuracy_of(own) if own else None

@@ -68,7 +68,8 @@ def fit(rows: Sequence[Row], starts: Mapping[str, Target], spread: Spread) -> di
 
     # First all figures move together, or a device that is far off would seem all outliers.
     offset = np.median(_linearize(rows, machines(start))[0])
-    x, damping, best = (start - offset * np.tile(_SIGNS, len(starts))).clip(low, high), 0.02, None
+    start = (start - offset * np.tile(_SIGNS, len(starts))).clip(low, high)
+    x, damping, best = start, 0.02, None
     for _ in range(_MOST_STEPS):
         errors, slopes = _linearize(rows, machines(x))
         loss = _NOISE**2 * np.log1p((errors / _NOISE) ** 2).sum() + (x - start) @ prior @ (
