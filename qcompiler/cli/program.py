@@ -11,7 +11,6 @@ from itertools import dropwhile
 from pathlib import Path
 
 from qcompiler.errors import Error, ExecutionError, PackageError
-from qcompiler.report.text import printable
 
 _OWN_PACKAGES = ("qcompiler", "qcompiler.dialects", "qcompiler.passes", "qcompiler.runtime")
 _OWN_LIBRARIES = ("ai_edge_litert", "flatbuffers", "numpy")
@@ -29,6 +28,8 @@ def guarded(name: str, action: Callable[[], int | None]) -> int:
         sys.stdout.flush()
         return status
     except Error as error:
+        from qcompiler.report.text import printable  # --help need not wait for it.
+
         _show_authors_frames(error)
         lines = str(error).split("\n")  # They may quote a damaged file.
         _say(f"{name}: error: " + "\n".join(map(printable, lines)))
