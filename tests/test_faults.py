@@ -40,7 +40,7 @@ def lookup_model(seed=0):
 
 @pytest.fixture(scope="module")
 def context():
-    return qc.compile(EXAMPLE, vtcm_mb=1 / 16)
+    return qc.compile(EXAMPLE, runtime="qnn", vtcm_mb=1 / 16)
 
 
 @pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="this system has no nameless files")
@@ -108,12 +108,14 @@ def test_a_save_keeps_links_permissions_and_pipes(tmp_path):
 def test_a_blob_on_standard_output_comes_alone():
     script = "import sys; from qcompiler.cli.main import main; sys.exit(main(sys.argv[1:]))"
     done = python(script, "compile", EXAMPLE, "-o", "/dev/stdout")
-    assert (done.returncode, done.stdout) == (0, qc.compile(EXAMPLE).to_bytes())
+    assert (done.returncode, done.stdout) == (0, qc.compile(EXAMPLE, runtime="qnn").to_bytes())
 
 
-@pytest.mark.parametrize("other", [b"", qc.compile(lookup_model(1)).to_bytes()], ids=len)
+@pytest.mark.parametrize(
+    "other", [b"", qc.compile(lookup_model(1), runtime="qnn").to_bytes()], ids=len
+)
 def test_a_blob_that_is_written_over_while_it_is_loaded(tmp_path, other):
-    qc.compile(lookup_model()).save(path := tmp_path / "blob")
+    qc.compile(lookup_model(), runtime="qnn").save(path := tmp_path / "blob")
     loaded, inputs = qc.load(path), [np.int32([7, 0, 3])]
     expected = loaded.run(inputs)
     os.utime(path, (1, 1))
@@ -125,7 +127,7 @@ def test_a_blob_that_is_written_over_while_it_is_loaded(tmp_path, other):
 
 
 def test_a_blob_that_is_replaced_while_it_is_loaded_runs_on(context, tmp_path):
-    qc.compile(lookup_model()).save(path := tmp_path / "blob")
+    qc.compile(lookup_model(), runtime="qnn").save(path := tmp_path / "blob")
     loaded = qc.load(path)
     context.save(path)
     assert_same(loaded.run([np.int32([7, 0, 3])]), [noise((8, 5000), "int8")[[7, 0, 3]]])
@@ -133,14 +135,14 @@ def test_a_blob_that_is_replaced_while_it_is_loaded_runs_on(context, tmp_path):
 
 def test_a_context_outlives_the_file_of_its_model(tmp_path):
     (path := tmp_path / "model").write_bytes(lookup_model())
-    compiled = qc.compile(path)
+    compiled = qc.compile(path, runtime="qnn")
     path.write_bytes(lookup_model(1))
     assert_same(compiled.run([np.int32([7, 0, 3])]), [noise((8, 5000), "int8")[[7, 0, 3]]])
 
 
 @pytest.mark.parametrize("model", [EXAMPLE, mixed.sandwich()], ids=["npu", "mixed"])
 def test_threads_share_a_context_from_its_first_run(model):
-    shared, own = (qc.compile(model, vtcm_mb=1 / 16) for _ in range(2))
+    shared, own = (qc.compile(model, runtime="qnn", vtcm_mb=1 / 16) for _ in range(2))
     calls = [seeded_inputs(own.inputs, seed) for seed in range(24)]
     with ThreadPoolExecutor(6) as pool:
         results = list(pool.map(shared.run, calls))
@@ -149,7 +151,7 @@ def test_threads_share_a_context_from_its_first_run(model):
 
 
 def test_a_failed_run_leaves_the_context_usable():
-    compiled = qc.compile(lookup_model())
+    compiled = qc.compile(lookup_model(), runtime="qnn")
     with pytest.raises(qc.ExecutionError, match="outside a table of 8 rows"):
         compiled.run([np.int32([0, 8, 1])])
     assert_same(compiled.run([np.int32([7, 0, 3])]), [noise((8, 5000), "int8")[[7, 0, 3]]])
@@ -177,7 +179,7 @@ def is_interrupted(action, moment):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("model", [EXAMPLE, mixed.sandwich()], ids=["npu", "mixed"])
 def test_ctrl_c_at_any_moment_leaves_the_context_usable(model):
-    compiled = qc.compile(model, vtcm_mb=1 / 16)
+    compiled = qc.compile(model, runtime="qnn", vtcm_mb=1 / 16)
     inputs = seeded_inputs(compiled.inputs)
     expected, moment = compiled.run(inputs), 0
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs lack it.

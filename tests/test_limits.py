@@ -72,14 +72,14 @@ def filled(op, count):
 )
 def test_a_small_file_cannot_ask_for_endless_work(make, options, message):
     with pytest.raises(qc.Error, match=message):
-        qc.compile(make(), **options)
+        qc.compile(make(), runtime="qnn", **options)
 
 
 def test_folding_stops_well_within_a_gigabyte():
     tracemalloc.start()
     try:
         with pytest.raises(qc.ModelError):
-            qc.compile(filled("TILE", 7))
+            qc.compile(filled("TILE", 7), runtime="qnn")
         assert tracemalloc.get_traced_memory()[1] < 800 << 20
     finally:
         tracemalloc.stop()
@@ -90,7 +90,7 @@ def test_a_file_past_the_limit_is_not_read(tmp_path):
         file.write(outer_sum(1))
         file.truncate(limits.MAX_FILE_BYTES + 1)
     with pytest.raises(qc.ModelError, match=f"bytes, and the limit is {limits.MAX_FILE_BYTES}"):
-        qc.compile(path)
+        qc.compile(path, runtime="qnn")
 
 
 def test_one_attempt_finds_what_does_not_fit_in_every_partition():
@@ -118,7 +118,10 @@ def test_a_loop_that_never_ends_does_not_hang_the_compiler():
     m.op("WHILE", [m.constant(0), m.input((2,))], results, **calls)
     model = m.build(m.op("TANH", [results[1]], m.tensor((2,))))
     call_in_child(exec, f"import {shapes.__name__} as shapes; shapes.MAX_PROBE_SECONDS = 0.1")
-    assert [f.rule for f in qc.compile(model).summary.fallbacks] == ["op-list", "static-shape"]
+    assert [f.rule for f in qc.compile(model, runtime="qnn").summary.fallbacks] == [
+        "op-list",
+        "static-shape",
+    ]
 
 
 def test_a_chain_of_expressions_needs_no_recursion():

@@ -41,8 +41,8 @@ class Reparse(ModulePass):
 
 def assert_dumps_compile_to_the_same_blob(model, folder, **options):
     passes = dict.fromkeys(STAGES, (Reparse(folder, count()),))
-    expected = qc.compile(model, **options).to_bytes()
-    assert qc.compile(model, passes=passes, **options).to_bytes() == expected
+    expected = qc.compile(model, runtime="qnn", **options).to_bytes()
+    assert qc.compile(model, runtime="qnn", passes=passes, **options).to_bytes() == expected
 
 
 def test_every_dump_compiles_to_the_same_blob(tmp_path):
@@ -58,7 +58,7 @@ def test_every_dump_of_a_shared_model_compiles_to_the_same_blob(name, tmp_path):
 
 @pytest.mark.parametrize("stage", ["qhpi-select-kernels", "htp-schedule"])
 def test_the_generic_form_parses_back(stage, tmp_path):
-    module = qc.compile(EXAMPLE).report.ir[stage].module
+    module = qc.compile(EXAMPLE, runtime="qnn").report.ir[stage].module
     with (tmp_path / "generic.mlir").open("w+") as file:
         Printer(stream=file, print_generic_format=True, print_debuginfo=True).print_op(module)
         file.seek(0)
@@ -81,7 +81,11 @@ def test_locations_names_and_attributes_survive_every_pass():
                     own.location = fused([own.location, place])
                     own.results[0].name_hint = "mine"
 
-    module = qc.compile(EXAMPLE, passes={"tfl-lower": [Mark()]}).report.ir["htp-validate"].module
+    module = (
+        qc.compile(EXAMPLE, runtime="qnn", passes={"tfl-lower": [Mark()]})
+        .report.ir["htp-validate"]
+        .module
+    )
     (program,) = [op for op in module.ops if op.name == "htp.program"]
     assert program.attributes == {"my.graph": StringAttr("whole")}
     launches = [op for op in program.walk() if op.name == "htp.launch"]
@@ -99,7 +103,9 @@ def test_an_op_that_a_pass_adds_needs_no_location():
             pool = next(o for o in op.walk() if o.name == "qhpi.op" and "Pool" in o.field("op"))
             pool.location = fused([])
 
-    plain, edited = (qc.compile(EXAMPLE, passes=p) for p in ({}, {"tfl-lower": [Again()]}))
+    plain, edited = (
+        qc.compile(EXAMPLE, runtime="qnn", passes=p) for p in ({}, {"tfl-lower": [Again()]})
+    )
     assert edited.summary.cycles == plain.summary.cycles
 
 

@@ -20,7 +20,7 @@ _PARAMETER_BYTES = 256
 @cache
 def seed_blob(name, variant=0):
     with warnings.catch_warnings(action="ignore"):
-        return qc.compile(seed_models()[name], **_SETTINGS[variant]).to_bytes()
+        return qc.compile(seed_models()[name], runtime="qnn", **_SETTINGS[variant]).to_bytes()
 
 
 def seed_blobs():

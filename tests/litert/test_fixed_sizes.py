@@ -47,7 +47,7 @@ def in_a_composite(m, x):
 )
 def test_a_size_that_is_built_in_is_refused(build, message):
     with pytest.raises(qc.OptionError, match=message):
-        qc.compile(model(build), input_shapes={"x": NEW})
+        qc.compile(model(build), runtime="qnn", input_shapes={"x": NEW})
 
 
 @pytest.mark.parametrize(
@@ -62,34 +62,42 @@ def test_a_size_that_is_built_in_is_refused(build, message):
 )
 def test_a_node_that_follows_its_input_is_resized(build, expected):
     x = np.arange(512, dtype="f").reshape(NEW)
-    context = qc.compile(model(build), input_shapes={"x": NEW})
+    context = qc.compile(model(build), runtime="qnn", input_shapes={"x": NEW})
     np.testing.assert_equal(context.run([x]), [expected(x)])
 
 
 def test_a_dimension_that_the_file_calls_free_may_be_any_size():
     source = model(op("RESIZE_BILINEAR", [4, 4]), (1, 1, 1, 2), shape_signature=(1, -1, -1, 2))
-    assert qc.compile(source, input_shapes={"x": NEW}).outputs[0].shape == (1, 4, 4, 2)
+    assert qc.compile(source, runtime="qnn", input_shapes={"x": NEW}).outputs[0].shape == (
+        1,
+        4,
+        4,
+        2,
+    )
 
 
 def test_a_detector_exported_at_320_is_refused_at_640():
     with pytest.raises(qc.OptionError, match=r"built into node \d+ \(\w*SLICE\)"):
-        qc.compile(export_path("yolov8n_w8a8"), input_shapes={0: (1, 3, 640, 640)})
+        qc.compile(export_path("yolov8n_w8a8"), runtime="qnn", input_shapes={0: (1, 3, 640, 640)})
 
 
 @pytest.mark.parametrize(("shape", "free"), [((1, 1, 4), (-1, -1, 4)), ((1,), (-1,))])
 def test_a_free_dimension_needs_a_size(shape, free):
     with pytest.raises(qc.OptionError, match=r"input 'x' has the free .* --input-shape x=\?"):
-        qc.compile(model(op("ABS"), shape, shape_signature=free))
+        qc.compile(model(op("ABS"), shape, shape_signature=free), runtime="qnn")
 
 
 @pytest.mark.parametrize(("shape", "free"), [((1, 4), (-1, 4)), ((1, 9, 4), (-1, -1, 4))])
 def test_a_batch_or_a_stored_size_needs_none(shape, free):
-    assert qc.compile(model(op("ABS"), shape, shape_signature=free)).inputs[0].shape == shape
+    assert (
+        qc.compile(model(op("ABS"), shape, shape_signature=free), runtime="qnn").inputs[0].shape
+        == shape
+    )
 
 
 def test_super_resolution_is_not_timed_on_one_pixel():
     with pytest.raises(qc.OptionError, match=r"1x\?x\?x3"):
-        qc.compile(model_path("ncnet_superres_x3_int8"))
+        qc.compile(model_path("ncnet_superres_x3_int8"), runtime="qnn")
 
 
 def test_another_signatures_input_goes_by_both_names():
@@ -100,8 +108,8 @@ def test_another_signatures_input_goes_by_both_names():
     second.signature("decode", {"x": x}, {"y": y})
     source = m.build(op("ABS")(m, m.input((2,))))
     with pytest.raises(qc.OptionError, match="--input-shape decode/x=1x"):
-        qc.compile(source)
-    context = qc.compile(source, input_shapes={"decode/x": (1, 3)})
+        qc.compile(source, runtime="qnn")
+    context = qc.compile(source, runtime="qnn", input_shapes={"decode/x": (1, 3)})
     assert context.run([np.float32([[-1, 2, -3]])], signature="decode")[0].tolist() == [[1, 2, 3]]
 
 
@@ -111,4 +119,4 @@ def test_another_signatures_input_goes_by_both_names():
 )
 def test_a_batch_that_is_built_in_is_refused(target, message):
     with pytest.raises(qc.Error, match=message):
-        qc.compile(model(op("RESHAPE", target)), input_shapes={"x": (2, 8, 8, 2)})
+        qc.compile(model(op("RESHAPE", target)), runtime="qnn", input_shapes={"x": (2, 8, 8, 2)})

@@ -42,7 +42,10 @@ def path_of(name):
 def assert_every_tensor_is_exact(name, **options):
     """Random inputs often give a flat output, which alone would show little."""
     path = path_of(name)
-    inputs, context = random_inputs(path), qc.load(qc.compile(path, **options).to_bytes())
+    inputs, context = (
+        random_inputs(path),
+        qc.load(qc.compile(path, runtime="qnn", **options).to_bytes()),
+    )
     np.testing.assert_equal(context.run(inputs), reference_outputs(path, inputs))
     expected = reference_tensors(path, inputs)
     read = [t for t in context.inner_tensors(inputs, checked=True) if t.values is not None]
@@ -74,7 +77,10 @@ def test_a_quantized_cnn_is_exact_in_any_tcm(name, megabytes):
 )
 def test_a_zoo_model_is_wholly_delegated_and_right(name):
     path = zoo_path(name)
-    inputs, context = random_inputs(path), qc.load(qc.compile(path, strict=True).to_bytes())
+    inputs, context = (
+        random_inputs(path),
+        qc.load(qc.compile(path, runtime="qnn", strict=True).to_bytes()),
+    )
     expected = reference_outputs(path, inputs)
     assert all(len(np.unique(values)) > 8 for values in expected)
     assert_same(context.run(inputs), expected)
@@ -83,7 +89,7 @@ def test_a_zoo_model_is_wholly_delegated_and_right(name):
 @pytest.mark.full
 def test_the_float_model_that_misses_does_so_in_litert_too_once_its_input_is_fp16():
     path = zoo_path(CHAOTIC)
-    result, inputs = qc.verify(path, strict=True), random_inputs(path)
+    result, inputs = qc.verify(path, runtime="qnn", strict=True), random_inputs(path)
     assert not result.ok and result.first_difference.op == "MUL"
     assert min(layer.isolated.snr_db for layer in result.layers if layer.isolated) > 60
     rounded = [inputs[0].astype(np.float16).astype(np.float32)]
@@ -102,7 +108,7 @@ def test_every_target_is_exact(name, target):
     is_too_wide = target == "sm8250" and name.endswith("16x8")
     if is_too_wide:
         with pytest.raises(qc.UnsupportedError, match="8-bit"):
-            qc.compile(path_of(name), target=target, strict=True)
+            qc.compile(path_of(name), runtime="qnn", target=target, strict=True)
     else:
         assert_every_tensor_is_exact(name, target=target, strict=name != "birdcall_attention_int8")
 
@@ -133,7 +139,7 @@ def test_the_gpu_rounds_more_at_each_lower_precision(name):
     path = path_of(name)
     inputs, snr = random_inputs(path), {}
     for precision in ("fp32", "hybrid", "fp16"):
-        context = qc.compile(path, backend="gpu", precision=precision, strict=True)
+        context = qc.compile(path, runtime="qnn", backend="gpu", precision=precision, strict=True)
         pairs = zip(context.run(inputs), reference_outputs(path, inputs), strict=True)
         snr[precision] = min(decibels(*pair) for pair in pairs)
     assert snr["fp32"] > 90 > snr["hybrid"] > LEAST_DECIBELS, snr

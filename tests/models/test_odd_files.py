@@ -36,11 +36,11 @@ def test_an_infinite_scale_that_litert_aborts_on_is_an_error():
     m = ModelBuilder()
     operands = [m.input((4,), "int8", scale=0.1), m.constant(np.int8([1]), scale=np.inf)]
     with pytest.raises(qc.ModelError, match="LiteRT"):
-        qc.compile(m.build(m.op("ADD", operands, m.tensor((4,), "int8", scale=0.1))))
+        qc.compile(m.build(m.op("ADD", operands, m.tensor((4,), "int8", scale=0.1))), runtime="qnn")
 
 
 def test_two_names_for_an_output_that_is_listed_twice():
-    outputs = qc.compile(fault_path("13")).signature_outputs("serving_default")
+    outputs = qc.compile(fault_path("13"), runtime="qnn").signature_outputs("serving_default")
     assert [spec.name for spec in outputs] == ["a", "same", "b", "reshape_1"]
 
 
@@ -49,7 +49,7 @@ def test_two_names_for_an_output_that_is_listed_once():
     x = m.input((2,))
     y = m.op("ABS", [x], m.tensor())
     m.signature("both", {"x": x}, {"a": y, "b": y})
-    context = qc.compile(m.build(y))
+    context = qc.compile(m.build(y), runtime="qnn")
     assert [spec.name for spec in context.signature_outputs("both")] == ["a", "b"]
     np.testing.assert_equal(context.run([np.float32([-1, 2])], signature="both"), [[1, 2]] * 2)
 
@@ -78,4 +78,4 @@ def compiled_for_an_npu():
 )
 def test_another_kind_of_file_is_named(content, message):
     with pytest.raises(qc.ModelError, match=message):
-        qc.compile(content)
+        qc.compile(content, runtime="qnn")

@@ -25,7 +25,10 @@ def least_traffic(path):
 @pytest.mark.parametrize("megabytes", [8, 1])
 def test_mobilenet_v2_spills_nothing(megabytes):
     assert (
-        qc.compile(model_path("mobilenet_v2_224_int8"), vtcm_mb=megabytes).summary.spill_bytes == 0
+        qc.compile(
+            model_path("mobilenet_v2_224_int8"), runtime="qnn", vtcm_mb=megabytes
+        ).summary.spill_bytes
+        == 0
     )
 
 
@@ -40,13 +43,16 @@ def test_mobilenet_v2_spills_nothing(megabytes):
 )
 def test_the_spill_area_is_no_larger_than_qualcomms(name, megabytes, qualcomms_bytes):
     assert (
-        qc.compile(zoo_path(name), vtcm_mb=megabytes).summary.spill_buffer_bytes <= qualcomms_bytes
+        qc.compile(zoo_path(name), runtime="qnn", vtcm_mb=megabytes).summary.spill_buffer_bytes
+        <= qualcomms_bytes
     )
 
 
 @pytest.mark.full
 def test_the_zoo_is_near_its_bounds():
-    summaries = {n: qc.compile(zoo_path(n)).summary for n in ZOO_NAMES if n.endswith("int8")}
+    summaries = {
+        n: qc.compile(zoo_path(n), runtime="qnn").summary for n in ZOO_NAMES if n.endswith("int8")
+    }
     slack = [summary.cycles / summary.lower_bound_cycles for summary in summaries.values()]
     assert geometric_mean(slack) <= 1.15
     assert max(slack) <= 1.35

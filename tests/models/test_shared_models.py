@@ -84,7 +84,7 @@ MISSES = {
 def compiled(name, **options):
     packages = [example("transpose_conv_bias")] if name.startswith("selfie") else []
     options["input_shapes"] = input_shapes(name)
-    blob = qc.compile(model_path(name), op_packages=packages, **options).to_bytes()
+    blob = qc.compile(model_path(name), runtime="qnn", op_packages=packages, **options).to_bytes()
     return qc.load(blob, op_packages=packages)
 
 

@@ -64,7 +64,7 @@ def test_groups(kind, groups, depth, outputs):
 
 def test_groups_cost_less_than_a_dense_layer():
     models = (conv("int8", (1, 56, 56, 256), (256, 3, 3, depth)) for depth in (8, 256))
-    grouped, dense = (qc.compile(model).summary.cycles for model in models)
+    grouped, dense = (qc.compile(model, runtime="qnn").summary.cycles for model in models)
     assert grouped < 0.6 * dense
 
 
@@ -151,7 +151,10 @@ def test_each_gpu_precision_rounds_more_than_the_last():
     model = conv("float", (1, 8, 8, 128), (16, 3, 3, 128))
     inputs = random_inputs(model)
     (expected,) = reference_outputs(model, inputs)
-    contexts = (qc.compile(model, backend="gpu", precision=p) for p in ("fp32", "hybrid", "fp16"))
+    contexts = (
+        qc.compile(model, runtime="qnn", backend="gpu", precision=p)
+        for p in ("fp32", "hybrid", "fp16")
+    )
     single, hybrid, half = (decibels(context.run(inputs)[0], expected) for context in contexts)
     assert single > 110 > hybrid > half + 10 > 45
 

@@ -155,7 +155,7 @@ def custom_op(m, rewrite):
     """Compile a model of one custom op, which `rewrite` replaces."""
     result = m.custom("Gate", [m.variable(*SHAPE)], m.tensor(SHAPE))
     package = OpPackage("acme", [OpInfo("Gate", early_rewrite=rewrite)])
-    return qc.compile(m.build([result]), op_packages=[package], strict=True)
+    return qc.compile(m.build([result]), runtime="qnn", op_packages=[package], strict=True)
 
 
 def test_a_plugin_builds_on_the_public_ops():

@@ -45,7 +45,9 @@ def test_fully_connected(kind, shape, weights, options):
 
 
 def test_a_few_rows_stay_flat():
-    assert ops_of(qc.compile(connected("int8", (1, 512), (100, 512)))) >= {"q::HvxConv"}
+    assert ops_of(qc.compile(connected("int8", (1, 512), (100, 512)), runtime="qnn")) >= {
+        "q::HvxConv"
+    }
 
 
 def test_ties_round_as_each_op_does():
@@ -83,7 +85,7 @@ def test_batch_matmul(kind, left, right, options):
 
 def test_a_left_operand_that_broadcasts_is_not_copied():
     batched = assert_matches_litert(matmul("float", (1, 2, 200, 32), (200, 2, 32, 1))).summary
-    plain = qc.compile(matmul("float", (2, 200, 32), (2, 32, 200))).summary
+    plain = qc.compile(matmul("float", (2, 200, 32), (2, 32, 200)), runtime="qnn").summary
     assert batched.cycles < 1.5 * plain.cycles
     assert batched.tcm_peak_bytes < 200 * 2 * 200 * 32
 

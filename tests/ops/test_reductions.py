@@ -134,7 +134,7 @@ def test_masked_logits_get_no_weight(op):
 @pytest.mark.parametrize("length", [1001, 5000])
 def test_a_softmax_of_equal_logits_rounds_to_zero(length):
     """LiteRT's reference kernel aborts on these, and the longer one overflows its sum."""
-    context = qc.compile(normalization("SOFTMAX", "int8", (1, length)), strict=True)
+    context = qc.compile(normalization("SOFTMAX", "int8", (1, length)), runtime="qnn", strict=True)
     assert (context.run([np.full((1, length), 7, np.int8)])[0] == -128).all()
 
 
@@ -158,7 +158,7 @@ def test_search(op, dtype, shape, axis, index):
 def test_a_search_of_floats_passes_over_nans_as_litert_does(op, axis):
     model, values = search(op, "float32", (40, 40), axis), noise((40, 40), "float32").round(1)
     values[noise((40, 40), "float32", seed=1) > 1] = np.nan
-    found = qc.compile(model, strict=True).run([values])
+    found = qc.compile(model, runtime="qnn", strict=True).run([values])
     np.testing.assert_array_equal(found, reference_outputs(model, [values]))
 
 
@@ -182,7 +182,9 @@ def test_local_response_normalization(radius):
     model = one_node("LOCAL_RESPONSE_NORMALIZATION", [data(1, 50, 50, 37)], "float32", **options)
     inputs = random_inputs(model)
     expected = reference_outputs(model, inputs, kernels="optimized")
-    assert_same(qc.compile(model, strict=True, vtcm_mb=SMALL_TCM).run(inputs), expected)
+    assert_same(
+        qc.compile(model, runtime="qnn", strict=True, vtcm_mb=SMALL_TCM).run(inputs), expected
+    )
 
 
 def rescaled_maximum():

@@ -165,7 +165,9 @@ def test_a_step_that_drifts_past_the_input_stops_at_its_edge():
     inputs = random_inputs(model)
     (expected,) = reference_outputs(model, inputs)
     expected[0, 0, -1] = inputs[0][0, 0, -1]
-    np.testing.assert_array_equal(qc.compile(model, strict=True).run(inputs), [expected])
+    np.testing.assert_array_equal(
+        qc.compile(model, runtime="qnn", strict=True).run(inputs), [expected]
+    )
 
 
 @pytest.mark.parametrize(

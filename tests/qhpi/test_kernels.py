@@ -276,8 +276,10 @@ def test_ddr_or_tcm_leaves_what_is_large_in_ddr():
 
 def test_two_compiles_hold_different_packages_of_one_name():
     first, second = OpPackage("acme", [inverter()]), OpPackage("acme", [OpInfo("Op", [filling(4)])])
-    contexts = [qc.compile(chain(), op_packages=[package]) for package in (first, second)]
+    contexts = [
+        qc.compile(chain(), runtime="qnn", op_packages=[package]) for package in (first, second)
+    ]
     assert_gives(contexts[0], [X], ~X)
     assert_gives(contexts[1], [X], np.full_like(X, 4))
     with pytest.raises(qc.UnsupportedError, match="must be claimed by an op package"):
-        qc.compile(chain(), strict=True)
+        qc.compile(chain(), runtime="qnn", strict=True)

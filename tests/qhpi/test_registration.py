@@ -78,4 +78,8 @@ def test_packages_must_not_clash():
         OpPackage("a::b", [])
     for names, text in (["a", "a"], "named 'a'"), (["q"], "named 'q'"), (["a", "b"], "both claim"):
         with pytest.raises(qc.PackageError, match=text):
-            qc.compile(chain(), op_packages=[OpPackage(name, [inverter()]) for name in names])
+            qc.compile(
+                chain(),
+                runtime="qnn",
+                op_packages=[OpPackage(name, [inverter()]) for name in names],
+            )

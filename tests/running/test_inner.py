@@ -12,7 +12,10 @@ from tests.support.shared import ROOT
 
 def read_and_checked(model, checked=False, **options):
     inputs = random_inputs(model)
-    context, expected = qc.compile(model, **options), reference_tensors(model, inputs)
+    context, expected = (
+        qc.compile(model, runtime="qnn", **options),
+        reference_tensors(model, inputs),
+    )
     tensors = qc.load(context.to_bytes()).inner_tensors(inputs, checked=checked)
     for tensor in tensors:
         assert (tensor.values is not None) == (tensor.fate == "read")
@@ -39,7 +42,7 @@ def test_a_tensor_that_was_never_stored_says_why():
     m.op("DEQUANTIZE", [m.constant(np.ones((1, 8), "f2"))], wide)
     y = m.op("ADD", [m.op("DEQUANTIZE", [swish], m.tensor((1, 8))), wide], m.tensor((1, 8)))
     z = on_the_cpu(m, on_the_cpu(m, y, (1, 8)), (1, 8))
-    tensors = qc.compile(m.build([swish, z])).inner_tensors([np.ones((1, 8), "i1")])
+    tensors = qc.compile(m.build([swish, z]), runtime="qnn").inner_tensors([np.ones((1, 8), "i1")])
     fates = {tensor.number: tensor.fate for tensor in tensors}
     assert [fates[t] for t in (gate, swish, wide, y)] == ["fused", "read", "folded", "read"]
     assert [tensor.fate for tensor in tensors[-2:]] == ["cpu", "read"]
@@ -71,7 +74,7 @@ def test_a_part_that_nothing_reads_is_masked():
 
 
 def test_it_starts_from_a_fresh_state_and_leaves_the_contexts_alone():
-    context, inputs = qc.compile(accumulator()), random_inputs(accumulator())
+    context, inputs = qc.compile(accumulator(), runtime="qnn"), random_inputs(accumulator())
     (first,) = context.run(inputs)
     np.testing.assert_array_equal(context.inner_tensors(inputs)[-1].values, first)
     np.testing.assert_allclose(context.run(inputs)[0], 2 * first, rtol=2e-3)

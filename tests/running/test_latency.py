@@ -12,8 +12,8 @@ MODEL = ROOT / "examples" / "shapes_int8.tflite"
 
 
 def test_a_chip_that_runs_none_of_a_model_takes_the_cpus_time():
-    whole = qc.compile(MODEL)
-    none = qc.compile(MODEL, skip_nodes=range(whole.summary.nodes))
+    whole = qc.compile(MODEL, runtime="qnn")
+    none = qc.compile(MODEL, runtime="qnn", skip_nodes=range(whole.summary.nodes))
     assert (whole.summary.cpu_ms, whole.summary.npu_ms) == (0, whole.summary.latency_ms)
     summary, cpu = none.summary, load_target("sm8650").cpu
     assert (summary.npu_ms, summary.latency_ms) == (0, summary.cpu_ms)
@@ -31,7 +31,10 @@ def test_a_chip_that_runs_none_of_a_model_takes_the_cpus_time():
 
 
 def test_a_blob_keeps_the_cpu_of_its_target():
-    slow, fast = (qc.compile(MODEL, target=name, skip_nodes=[0]) for name in ("qcs6490", "sm8850"))
+    slow, fast = (
+        qc.compile(MODEL, runtime="qnn", target=name, skip_nodes=[0])
+        for name in ("qcs6490", "sm8850")
+    )
     assert qc.load(slow.to_bytes()).summary.cpu_ms == slow.summary.cpu_ms > fast.summary.cpu_ms
     assert slow.summary.latency_ms == slow.summary.npu_ms + slow.summary.cpu_ms
 
@@ -48,7 +51,7 @@ def test_a_blob_keeps_the_cpu_of_its_target():
     ],
 )
 def test_no_error_is_stated_where_nothing_was_measured(options, caveat):
-    summary = qc.compile(MODEL, **options).summary
+    summary = qc.compile(MODEL, runtime="qnn", **options).summary
     assert summary.latency_error is None and caveat in summary.latency_caveat
     assert "typically" not in str(summary) + summary._repr_html_()
 
@@ -56,7 +59,7 @@ def test_no_error_is_stated_where_nothing_was_measured(options, caveat):
 def test_a_copy_of_a_target_file_keeps_its_error_until_a_figure_is_edited(tmp_path):
     text, path = load_target("sm8650").path.read_text(), tmp_path / "mine.toml"
     path.write_text(text.replace("sm8650", "mine"))
-    assert qc.compile(MODEL, target=path).summary.latency_error.median > 0
+    assert qc.compile(MODEL, runtime="qnn", target=path).summary.latency_error.median > 0
     path.write_text(re.sub(r"clock_ghz = .*", "clock_ghz = 3.0", text))
-    summary = qc.compile(MODEL, target=path).summary
+    summary = qc.compile(MODEL, runtime="qnn", target=path).summary
     assert summary.latency_error is None and "edited" in summary.latency_caveat

@@ -24,7 +24,7 @@ PICTURE = np.load(ROOT / "examples" / "inputs" / "ring.npy")
 
 @pytest.fixture(scope="module")
 def compiled():
-    blob = read_blob(qc.compile(MODEL, vtcm_mb=0.0625).to_bytes())
+    blob = read_blob(qc.compile(MODEL, runtime="qnn", vtcm_mb=0.0625).to_bytes())
     return blob.manifest.graphs[0].partitions[0].program, blob.constants, registry_of(())
 
 

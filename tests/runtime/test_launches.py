@@ -47,7 +47,9 @@ def test_threads_may_wait_on_a_word_in_a_tensor():
 
 def test_a_stored_launch_that_counts_the_main_thread_runs_as_it_did():
     packages = [OpPackage("acme", [exclusive(recorder(calls := []))])]
-    blob = read_blob(qc.compile(chain(), op_packages=packages, hvx_threads=2).to_bytes())
+    blob = read_blob(
+        qc.compile(chain(), runtime="qnn", op_packages=packages, hvx_threads=2).to_bytes()
+    )
     tasks, (launch,) = program_of(blob).tasks, launches(blob)
     tasks[tasks.index(launch)] = msgspec.structs.replace(launch, slices=3)
     qc.load(b"".join(blob_chunks(blob)), op_packages=packages).run([values()])

@@ -36,7 +36,7 @@ def assert_matches_litert(model, inputs=None, *, sets=None, **options):
     """Compile strictly and reload; run on each instruction set, and checked. Return the context."""
     inputs = random_inputs(model) if inputs is None else inputs
     expected = reference_outputs(model, inputs)
-    context = qc.compile(model, **{"strict": True} | options)
+    context = qc.compile(model, **{"strict": True, "runtime": "qnn"} | options)
     blob, packages = context.to_bytes(), options.get("op_packages", ())
     for position, name in enumerate(sets or instruction_sets()):
         loaded = qc.load(blob, op_packages=packages, instruction_set=name)

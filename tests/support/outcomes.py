@@ -19,4 +19,4 @@ def ops_of(context):
 def assert_refused(model, text, **options):
     """A strict compile must fail, with `text` in its message."""
     with pytest.raises(qc.Error, match=re.escape(text)):
-        qc.compile(model, strict=True, **options)
+        qc.compile(model, strict=True, **{"runtime": "qnn"} | options)

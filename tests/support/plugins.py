@@ -60,7 +60,9 @@ def inverter(name="Op", signature=FLAT, **details):
 def compiled(*ops, model=None, **options):
     """Compile strictly with the package `acme`, and load the blob again."""
     packages = [OpPackage("acme", ops)]
-    context = qc.compile(model or chain(), op_packages=packages, **{"strict": True} | options)
+    context = qc.compile(
+        model or chain(), runtime="qnn", op_packages=packages, **{"strict": True} | options
+    )
     return qc.load(context.to_bytes(), op_packages=packages)
 
 

@@ -43,7 +43,9 @@ def random_graph(seed):
 @given(st.integers(0, 1 << 30), st.sampled_from([0.012, 0.03, 0.1, 0.5]))
 def test_any_plan_gives_numpys_result(seed, vtcm_mb):
     model, source, expected = random_graph(seed)
-    context = qc.compile(model, vtcm_mb=vtcm_mb, op_packages=[toy.package], strict=True)
+    context = qc.compile(
+        model, runtime="qnn", vtcm_mb=vtcm_mb, op_packages=[toy.package], strict=True
+    )
     for output, wanted in zip(
         context.run([source], checked=True, seed=seed), expected, strict=True
     ):
@@ -58,7 +60,7 @@ def test_a_higher_level_never_gives_more_cycles(seed):
     model = random_graph(seed)[0]
     cycles = [
         qc.compile(
-            model, vtcm_mb=0.06, op_packages=[toy.package], optimization=level
+            model, runtime="qnn", vtcm_mb=0.06, op_packages=[toy.package], optimization=level
         ).summary.cycles
         for level in ("prepare", "inference", "o3")
     ]
@@ -68,7 +70,9 @@ def test_a_higher_level_never_gives_more_cycles(seed):
 @pytest.mark.parametrize("by_path", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_the_scheduler_foresees_the_simulated_end(seed, by_path):
-    context = qc.compile(random_graph(seed)[0], vtcm_mb=0.06, op_packages=[toy.package])
+    context = qc.compile(
+        random_graph(seed)[0], runtime="qnn", vtcm_mb=0.06, op_packages=[toy.package]
+    )
     program = read_blob(context.to_bytes()).manifest.graphs[0].partitions[0].program
     ordered, end = schedule(program, by_path)
     assert end == max(simulate(ordered).ends)

@@ -100,7 +100,7 @@ def test_claims_go_by_any_names():
 
 def test_a_custom_op_that_nobody_takes_cannot_run():
     with pytest.raises(qc.ExecutionError, match=r"custom op Op, which .* with an op package"):
-        qc.compile(chain()).run([X])
+        qc.compile(chain(), runtime="qnn").run([X])
 
 
 def test_a_claimed_op_runs_between_cpu_nodes():

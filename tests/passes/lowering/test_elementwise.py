@@ -232,7 +232,7 @@ def test_values_that_stop_litert_have_defined_results():
         m.apply("RSQRT", x, quantization={"scale": 0.25}),
         m.apply("QUANTIZE", reals),
     ]
-    results = qc.compile(m.build(outputs), strict=True).run(m.values)
+    results = qc.compile(m.build(outputs), runtime="qnn", strict=True).run(m.values)
     expected = [[-128, 0, 127], [0, 0, 0], [0, 0, 2], [127, 127, 2], [-128, 127, -128]]
     assert [result.tolist() for result in results] == expected
 

@@ -12,7 +12,7 @@ from tests.support.oracle import reference_outputs
 
 def assert_equals_litert(model, inputs, **keywords):
     """Floats must be equal too, so the inputs are to be exact in float16."""
-    context = qc.compile(model, strict=True, **keywords)
+    context = qc.compile(model, runtime="qnn", strict=True, **keywords)
     expected = reference_outputs(model, inputs)
     for checked in (False, True):
         for given, wanted in zip(context.run(inputs, checked=checked), expected, strict=True):
@@ -53,7 +53,9 @@ def test_gather_nd():
 
 @pytest.mark.parametrize("index", [-1, 9, 2**32, -(2**63), 2**63 - 1])
 def test_an_index_outside_the_table_fails_that_run_alone(index):
-    context = qc.compile(gather_model("GATHER", (9, 5), (3,), "int8", "int64"), strict=True)
+    context = qc.compile(
+        gather_model("GATHER", (9, 5), (3,), "int8", "int64"), runtime="qnn", strict=True
+    )
     table = noise((9, 5), "int8")
     with pytest.raises(ExecutionError, match=rf"node 0.*index \[{index}\] is outside a table of 9"):
         context.run([table, np.array([0, index, 8])])
@@ -89,7 +91,7 @@ def test_scatter_adds_up_updates(indices, shape):
 
 
 def test_scattering_outside_the_result_is_an_error():
-    context = qc.compile(scatter_model((1, 2), (3, 4)), strict=True)
+    context = qc.compile(scatter_model((1, 2), (3, 4)), runtime="qnn", strict=True)
     with pytest.raises(ExecutionError, match=r"index \[0, 4\] is outside the shape \[3, 4\]"):
         context.run([np.ones(1, np.float32), np.array([[0, 4]], np.int32)])
 
@@ -155,7 +157,7 @@ def test_detections_are_those_of_litert(boxes, dtype, options):
 
 def test_a_detector_that_finds_nothing_gives_zeros():
     model = detector(9, "uint8", nms_score_threshold=2.0)
-    context = qc.compile(model, strict=True, precision="quantized")
+    context = qc.compile(model, runtime="qnn", strict=True, precision="quantized")
     results = context.run([noise((1, 9, 4), "uint8"), noise((1, 9, 7), "uint8")])
     assert [result.shape for result in results] == [(1, 12, 4), (1, 12), (1, 12), (1,)]
     assert not any(result.any() for result in results)
@@ -172,4 +174,4 @@ def test_a_detector_that_finds_nothing_gives_zeros():
 )
 def test_a_detector_with_bad_options_is_an_error(options, message):
     with pytest.raises(ModelError, match=message):
-        qc.compile(detector(9, "uint8", **options))
+        qc.compile(detector(9, "uint8", **options), runtime="qnn")

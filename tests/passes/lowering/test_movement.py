@@ -171,7 +171,9 @@ def test_a_shuffle_of_planes_leaves_out_those_between_its_groups():
 
 def test_a_transpose_reads_the_channels_of_a_pixel_together():
     def dma_cycles(order):
-        context = qc.compile(chain((1, 256, 256, 3), ("TRANSPOSE", order)), vtcm_mb=1)
+        context = qc.compile(
+            chain((1, 256, 256, 3), ("TRANSPOSE", order)), runtime="qnn", vtcm_mb=1
+        )
         (partition,) = read_blob(context.to_bytes()).manifest.graphs[0].partitions
         return sum(task.cycles for task in partition.program.tasks if task.unit == Unit.DMA)
 

@@ -15,7 +15,7 @@ def test_an_lstm_stays_on_the_cpu_and_its_stored_shapes_are_not_trusted():
     options = {"table": "LSTMOptions", "kernelType": 1, "fusedActivationFunction": 4}
     m.op("LSTM", [x, previous, weights, bias, state], results, **options)
     model = m.build(m.op("ABS", [results[0]], m.tensor(())))
-    context, inputs = qc.compile(model), random_inputs(model)
+    context, inputs = qc.compile(model, runtime="qnn"), random_inputs(model)
     assert [fallback.rule for fallback in context.summary.fallbacks] == ["not-implemented"]
     assert context.outputs[0].shape == (2, 4)
     assert_same(context.run(inputs), reference_outputs(model, inputs))

@@ -48,7 +48,9 @@ def test_a_pattern_fuses_what_it_matches_and_leaves_the_rest():
 
 def test_a_pattern_that_matches_nothing_changes_nothing():
     model = gated(shares_gate=True)
-    assert program_of(compiled(swish_op(), model=model)) == program_of(qc.compile(model))
+    assert program_of(compiled(swish_op(), model=model)) == program_of(
+        qc.compile(model, runtime="qnn")
+    )
 
 
 def test_a_rewrite_sees_ops_as_lowering_made_them():
@@ -58,7 +60,11 @@ def test_a_rewrite_sees_ops_as_lowering_made_them():
         readers = [reader.name for reader in op.reference().consumers]
         seen.append((op.inputs[0].op.name, readers))
 
-    qc.compile(EXAMPLE, op_packages=[OpPackage("acme", [OpInfo("Op", patterns={"QNN_Add": look})])])
+    qc.compile(
+        EXAMPLE,
+        runtime="qnn",
+        op_packages=[OpPackage("acme", [OpInfo("Op", patterns={"QNN_Add": look})])],
+    )
     assert seen == [("q::QNN_Conv2d", ["q::QNN_PoolMax2d"])]
 
 
