@@ -133,14 +133,13 @@ def _replace(op: Node, results: list[Value], live: set[Node], stage: str, owner:
     absorbed = _release(op, live)[1:]
     new_ops = [node for node in fresh if node.is_package_op and node in live]
     for node in new_ops:
-        # An op that absorbs its consumer, as a convolution does a RELU, stays primary.
-        primaries = [other for other in absorbed if other.kind == node.kind != op.kind]
-        node.sources = merged([other.sources for other in (*primaries, op, *absorbed)], op.sources)
+        node.sources = merged([other.sources for other in (node, op, *absorbed)], op.sources)
     made = " + ".join(dict.fromkeys(node.kind for node in new_ops)) or "nothing"
     op.graph.note(op.sources, stage, f"{op.kind} became {made}")
-    for other in absorbed:
-        if other.sources[:1] != op.sources[:1] and op.sources:
-            op.graph.note(other.sources, stage, f"fused with node {op.sources[0]}")
+    primary = (new_ops[-1] if new_ops else op).sources[:1]
+    for other in (op, *absorbed):
+        if primary and other.sources[:1] != primary:
+            op.graph.note(other.sources, stage, f"fused with node {primary[0]}")
     for source in (source for node in (op, *absorbed) for source in node.sources if owner):
         op.graph.note([source], PACKAGE_STAGE, owner)
     return new_ops

@@ -107,7 +107,10 @@ class Op(Protocol):
         """Return one result."""
 
     def create(self, name: str, inputs: Sequence[OpRef], outputs: Sequence[OutputDef]) -> "Op":
-        """Make an op, named `package::Op`, of any registered package. `q::` may be left out."""
+        """Make an op, named `package::Op`, of any registered package. `q::` may be left out.
+
+        Its time counts for this op's source node, so make a fused op from its costliest part.
+        """
 
     def create_constant(
         self, data: ArrayLike | bytes, definition: OutputDef | None = None

@@ -181,3 +181,12 @@ def test_what_only_looks_like_a_norm_is_not_one(spelling):
     m = Elementwise("float32")
     x = m.given(m.noise((40, 40)) + 3)
     assert "RowNorm" not in launched(m, [spelling(m, x)], **BOTH_ENDS)
+
+
+def test_fused_work_counts_for_the_node_that_causes_it():
+    m = Elementwise("float32")
+    x = m.variable(*SHAPE)
+    y = m.apply("ADD", m.apply("HARD_SWISH", convolved(m, x)), x)
+    y = moved(m, "TRANSPOSE", moved(m, "RESHAPE", y, 1, 180, 5, 8), 0, 2, 3, 1)
+    nodes = qc.compile(m.build([moved(m, "RESHAPE", y, 5, 8, 180)]), runtime="qnn").report.nodes
+    assert [node["runs_on"] for node in nodes[:5]] == ["HMX+HVX", *["fused"] * 3, "HVX"]

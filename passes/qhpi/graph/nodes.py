@@ -241,7 +241,8 @@ class Node:
         if not outputs or not all(map(_is_storable, outputs)):
             causes = filter(None, map(self.output_error_description, outputs))
             return graph.error(next(causes, f"{name} cannot have the results {list(outputs)}")).op
-        return Node(graph, name, operands, outputs, sources=graph.sources)
+        sources = self.sources if self.is_package_op and self.sources else graph.sources
+        return Node(graph, name, operands, outputs, sources=sources)
 
     def create_constant(
         self, data: ArrayLike | bytes, definition: OutputDef | None = None

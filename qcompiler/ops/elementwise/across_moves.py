@@ -61,7 +61,7 @@ def _before_move(op: Op, operands: Sequence[OpRef], parameters: Sequence[OpRef])
         return None
     op.note("was taken ahead of the move before it")
     early = op.create(op.name, [*kept, *parameters], [result.with_shape(source.shape)])
-    return rearranged(op, early.reference(), index_map, result)
+    return rearranged(computed[0].op, early.reference(), index_map, result)
 
 
 def _pays(op: Op, source: OpRef, moved: Sequence[OpRef]) -> bool:

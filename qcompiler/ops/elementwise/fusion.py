@@ -179,7 +179,7 @@ def _clamp_producer(op: Op, low: float, high: float) -> Op | None:
         narrowed = np.clip(clamp.data, low, high).astype(clamp.type.dtype)
     inputs[producer.input_names.index("clamp")] = op.create_constant(narrowed, clamp.definition)
     op.note("folded into the clamp of its producer")
-    return op.create(producer.name, inputs, op.outputs)
+    return producer.create(producer.name, inputs, op.outputs)
 
 
 def _as_clamp(op: Op, function: Function) -> Op | None:

@@ -77,7 +77,7 @@ def fuse_residual(op: Op, function: Function) -> Op | None:
         else:
             continue
         op.note("fused into the layer before it, as a residual")
-        return op.create(layer.name, [*layer.inputs, residual, clamp], op.outputs)
+        return layer.create(layer.name, [*layer.inputs, residual, clamp], op.outputs)
     return None
 
 
@@ -94,4 +94,4 @@ def _is_fusable(op: Op, x: OpRef, activated: bool = False) -> bool:
 def _fused(op: Op, layer: Op, stages: Stages, *others: OpRef) -> Op:
     unused = op.create_parameter(0)
     constants = (op.create_constant(stages.encode()), *others, unused, unused)[:3]
-    return op.create(fused_name(layer.name), [*layer.inputs, *constants], op.outputs)
+    return layer.create(fused_name(layer.name), [*layer.inputs, *constants], op.outputs)

@@ -36,7 +36,7 @@ def wide_squares(op: Op, value: OpRef) -> OpRef:
     ):
         return value
     op.note("its squares stay in float32")
-    return op.create(name, inputs, [_wide(value)]).reference()
+    return value.op.create(name, inputs, [_wide(value)]).reference()
 
 
 def unrounded_sum(op: Op, value: OpRef, reach: int = _LONGEST_PATH) -> OpRef | None:
@@ -54,4 +54,4 @@ def unrounded_sum(op: Op, value: OpRef, reach: int = _LONGEST_PATH) -> OpRef | N
         if wide is None:
             return None
         source = wide
-    return op.create(producer.name, [source, *parameters], [_wide(value)]).reference()
+    return producer.create(producer.name, [source, *parameters], [_wide(value)]).reference()

@@ -89,7 +89,9 @@ def mapped(op: Op, source: OpRef, index_map: IndexMap, like: OutputDef | None = 
 
 
 def _simplest(op: Op, source: OpRef, index_map: IndexMap) -> OpRef:
-    value = mapped(op, source, index_map, op.outputs[0])
+    # A reshape adds no work to the move that it merges with, so the time is not its own.
+    is_minor = op.name == "q::QNN_Reshape" and move_of(source)
+    value = mapped(source.op if is_minor else op, source, index_map, op.outputs[0])
     if value is source or not (move_of(value) or value.is_constant):
         op.note("moves no data: its result is a view of an earlier tensor")
     elif (move := move_of(value)) and move[0] is not source:
