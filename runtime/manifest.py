@@ -1,5 +1,7 @@
 """What a blob says about its model: graphs, nodes, tensors, and a program for each partition."""
 
+from dataclasses import dataclass
+
 from msgspec import Struct
 
 from qcompiler.errors import InputError
@@ -28,6 +30,21 @@ class Refusal(Struct, frozen=True):
     requirement: str
     offense: str
     remedy: str
+    is_real: bool = True
+    """False if the runtime puts the node on the NPU, and only qcompiler cannot model it there."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Something that makes the runtime's own compile fail as a whole."""
+
+    rule: str
+    requirement: str
+    offense: str
+    remedy: str
+    subgraph: Count
+    node: Count | None
+    tensor: Count | None
 
 
 class NodeInfo(Struct, frozen=True):
@@ -101,6 +118,9 @@ class Manifest(Struct, frozen=True):
     errors_by_kind: dict[str, Accuracy] = {}
     unmeasured: tuple[str, ...] = ()
     """What the measurements behind `latency_error` do not cover of the target and the options."""
+    stack: str = ""
+    """What the runtime's rules were held against."""
+    obstacles: tuple[Obstacle, ...] = ()
 
 
 def needs_litert(graph: Graph) -> bool:

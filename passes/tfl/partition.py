@@ -7,7 +7,7 @@ The CPU and the NPU take turns, called epochs, and each node goes into the first
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -67,8 +67,16 @@ def read_verdicts(subgraph_op: tfl.SubgraphOp) -> Verdicts:
     )
 
 
-def partition(subgraph: Subgraph, settings: Settings, registry: Registry) -> Verdicts:
-    """The nodes of an inlined composite share an index, and so go together or not at all."""
+def partition(
+    subgraph: Subgraph,
+    settings: Settings,
+    registry: Registry,
+    refused: Mapping[int, Refusal] = {},
+) -> Verdicts:
+    """`refused` has the runtime's verdicts on the file, by node index.
+
+    The nodes of an inlined composite share an index, and so go together or not at all.
+    """
     units: dict[int, list[Node]] = defaultdict(list)
     refusals = {
         node: refusal(rule, offense)
@@ -77,17 +85,30 @@ def partition(subgraph: Subgraph, settings: Settings, registry: Registry) -> Ver
     }
     for node in subgraph.nodes:
         units[node.index].append(node)
-        if found := judge(subgraph.index, node, settings, registry):
+        if found := judge(subgraph.index, node, settings, registry, refused.get(node.index)):
             refusals.setdefault(node.index, found)
-    epochs = _epochs(subgraph, units, refusals)
+    keeps_order = bool(refused)
+    draw = _in_file_order if keeps_order else _epochs
+    epochs = draw(subgraph, units, refusals)
     sizes = Counter(epoch for epoch in epochs.values() if epoch % 2)
     if 0 < settings.max_partitions < len(sizes):
         kept = dict(sizes.most_common(settings.max_partitions))
         for index, epoch in epochs.items():
-            if epoch % 2 and epoch not in kept and not all(map(is_folded, units[index])):
+            may_move = not keeps_order and all(map(is_folded, units[index]))
+            if epoch % 2 and epoch not in kept and not may_move:
                 refusals[index] = refusal("max-partitions", f"there are {len(sizes)} partitions")
-        epochs = _epochs(subgraph, units, refusals)
+        epochs = draw(subgraph, units, refusals)
     return Verdicts(epochs, refusals)
+
+
+def _in_file_order(
+    _: Subgraph, units: dict[int, list[Node]], refusals: dict[int, Refusal]
+) -> dict[int, int]:
+    """Return each node's epoch as LiteRT does, which moves no node past another."""
+    epochs, epoch = {}, 0
+    for index in units:
+        epochs[index] = epoch = epoch + (epoch % 2 == (index in refusals))
+    return epochs
 
 
 def _epochs(
@@ -146,19 +167,24 @@ def cuts(subgraph: Subgraph, epochs: dict[int, int]) -> Sequence[Cut]:
     """Return the partitions, in the order in which they run."""
     members: dict[int, list[Node]] = defaultdict(list)
     made_in: dict[Tensor, int] = {}
-    leaving = set(subgraph.outputs)
+    leaving, shared = set(subgraph.outputs), set()
     for node in subgraph.nodes:
         epoch = epochs[node.index]
         members[epoch].append(node)
         made_in.update((tensor, epoch) for tensor in node.outputs)
-        if epoch % 2 == 0 or not is_folded(node):
-            leaving.update(t for t in _computed(node) if made_in.get(t) != epoch)
+        foreign = [tensor for tensor in node.present_inputs if made_in.get(tensor) != epoch]
+        shared.update(foreign)
+        if epoch % 2 == 0:
+            leaving.update(foreign)
+        elif not is_folded(node):  # Another partition keeps its own copy of a constant.
+            leaving.update(tensor for tensor in foreign if tensor.data is None)
     found = []
     for epoch, nodes in sorted(members.items()):
         if epoch % 2:
             needs = (tensor for node in nodes if not is_folded(node) for tensor in _computed(node))
             inputs = [tensor for tensor in dict.fromkeys(needs) if made_in.get(tensor) != epoch]
-            outputs = [tensor for node in nodes for tensor in node.outputs if tensor in leaving]
+            made = [tensor for node in nodes for tensor in node.outputs]
+            outputs = [t for t in made if t in leaving] or [t for t in made if t in shared]
             found.append(Cut(epoch, nodes, inputs, outputs))
     return found
 

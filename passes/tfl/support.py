@@ -1,20 +1,20 @@
 """Whether one node may run on the NPU, and if not, why."""
 
-from collections.abc import Iterator
-
-from qcompiler.passes.lowering.backends import BACKEND_RULES
 from qcompiler.passes.lowering.claims import is_claimed, lowering_for
-from qcompiler.passes.lowering.framework import Lowering, Rule, Support
+from qcompiler.passes.lowering.framework import Lowering, Support
 from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.settings import Settings
+from qcompiler.passes.tfl import delegate
+from qcompiler.passes.tfl.backends import BACKEND_RULES
 from qcompiler.passes.tfl.inline import NOT_INLINED
+from qcompiler.passes.tfl.runtime_rule import first_broken
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.records import Node
 
 _REASONS = {
     "op-list": (
-        "The op must be on the delegate's list.",
+        "qcompiler must have a lowering for the op.",
         "Replace it with listed ops (see `qcompiler ops`), or claim it in an op package.",
     ),
     "custom-op": (
@@ -32,7 +32,7 @@ _REASONS = {
     ),
     "feeds-cpu": (
         "A node with a constant result must have all its consumers on the NPU.",
-        "Mend its consumer.",
+        "Let the node that reads it run on the NPU.",
     ),
     "fits-tcm": (
         "Its smallest tile must fit in TCM.",
@@ -51,34 +51,47 @@ def refusal(rule: str, offense: str) -> Refusal:
     return Refusal(rule, requirement, offense, remedy)
 
 
-def judge(subgraph: int, node: Node, settings: Settings, registry: Registry) -> Refusal | None:
-    """Return why a node stays on the CPU, or None if nothing about the node itself says so."""
+def judge(
+    subgraph: int,
+    node: Node,
+    settings: Settings,
+    registry: Registry,
+    refused: Refusal | None = None,
+) -> Refusal | None:
+    """Return why a node stays on the CPU, or None if nothing about the node itself says so.
+
+    `refused` is the verdict of the plugin, which judges the file before anything is folded.
+    """
     if node.op in settings.skip_ops:
         return refusal("skipped", f"{node.op} is in skip_ops")
     if subgraph == 0 and node.index in settings.skip_nodes:
         return refusal("skipped", f"{node.index} is in skip_nodes")
+    if refused:
+        return refused
+    lowering = None if is_folded(node) else lowering_for(node, registry)
+    claimed = bool(lowering and is_claimed(node, lowering))
+    found = _own_refusal(node, lowering, claimed, settings)
+    return found
+
+
+def _own_refusal(
+    node: Node, lowering: Lowering | None, claimed: bool, settings: Settings
+) -> Refusal | None:
     if is_folded(node):
         return None
-    lowering = lowering_for(node, registry)
     if lowering is None and NOT_INLINED in node.options:
         return refusal("composite", node.options[NOT_INLINED])
     if lowering is None:
         return refusal("custom-op" if node.is_custom else "op-list", f"it is {node.op}")
-    support = Support(settings.backend, settings.machine, settings.floats, settings.runtime)
-    for rule in rules_of(lowering, is_claimed(node, lowering)):
-        if offense := rule.offense(node, support):
-            return Refusal(rule.name, rule.requirement, offense, rule.remedy)
-    return None if lowering.lower else refusal("op-list", f"it is {node.op} of computed values")
-
-
-def rules_of(lowering: Lowering, claimed: bool = False) -> Iterator[Rule]:
-    """Yield the rules that a node must keep, in the order in which they are tried."""
-    yield from GENERAL_RULES
+    rules = list(GENERAL_RULES)
     if not claimed and lowering.lower:
-        yield from BACKEND_RULES
-    yield from lowering.rules
-    if lowering.computes:
-        yield FLOAT_PRECISION
+        rules += BACKEND_RULES
+        rules += delegate.RULES.of(node.op) if settings.runtime == "qnn-delegate" else ()
+    rules += [*lowering.rules, *[FLOAT_PRECISION] * lowering.computes]
+    support = Support(settings.backend, settings.machine, settings.floats, settings.runtime)
+    if found := first_broken(rules, node, support):
+        return found
+    return None if lowering.lower else refusal("op-list", f"it is {node.op} of computed values")
 
 
 def is_folded(node: Node) -> bool:

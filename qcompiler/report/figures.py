@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from qcompiler.runtime.manifest import TensorInfo
+from qcompiler.runtime.manifest import Obstacle, TensorInfo
 from qcompiler.targets import Accuracy
 from qcompiler.tflite.records import DTYPES
 
@@ -51,6 +51,12 @@ class Figures:
     model: str
     target: str
     backend: str
+    runtime: str
+    """Whose verdicts these are."""
+    stack: str
+    """What that runtime's rules were held against."""
+    obstacles: tuple[Obstacle, ...]
+    """What makes that runtime's own compile of the file fail as a whole."""
     input_shapes: dict[str, tuple[int, ...]]
     nodes: int
     nodes_delegated: int
@@ -80,6 +86,8 @@ class Figures:
     fallbacks: tuple[Fallback, ...]
     blockers: tuple[Blocker, ...]
     """The costliest first."""
+    unmodelled: tuple[Fallback, ...]
+    """Nodes that count as delegated, but that run here, and are timed, as if on the CPU."""
     inexact_outputs: tuple[InexactOutput, ...]
     other_fallbacks: dict[str, int]
     """For each other signature with nodes on the CPU, how many. Its own summary says why."""
@@ -87,7 +95,7 @@ class Figures:
     @property
     def latency_is_partial(self) -> bool:
         """Whether some nodes run on the CPU, whose time is only roughly estimated."""
-        return self.nodes_delegated < self.nodes
+        return self.nodes_delegated < self.nodes or bool(self.unmodelled)
 
     def to_dict(self) -> dict[str, Any]:
         error = self.latency_error and self.latency_error._asdict()

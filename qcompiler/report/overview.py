@@ -5,7 +5,17 @@ from collections.abc import Iterator, Mapping
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.figures import Figures
 from qcompiler.report.markup import Html, joined, tag
-from qcompiler.report.text import counted, duration, input_shapes_text, size
+from qcompiler.report.text import (
+    counted,
+    duration,
+    input_shapes_text,
+    obstacle_text,
+    obstacles_by_rule,
+    obstacles_title,
+    runtime_text,
+    size,
+    unmodelled_text,
+)
 
 LABELS = {
     "compute": "compute",
@@ -33,7 +43,23 @@ def figures(summary: Figures) -> Html:
         tag("p.hint", f"The output {output.name!r} may differ from LiteRT's ({output.reason}).")
         for output in summary.inexact_outputs[:1]
     )
-    return joined(tag("div.figures", tiles), inexact)
+    runtime = f"The verdicts are those of {runtime_text(summary)}."
+    if summary.unmodelled:
+        runtime += f" Unmodelled: {unmodelled_text(summary)}."
+    return joined(_obstacles(summary), tag("div.figures", tiles), tag("p.hint", runtime), inexact)
+
+
+def _obstacles(summary: Figures) -> Html:
+    items = [
+        tag(
+            "p",
+            tag("strong", first.requirement),
+            f" {first.remedy} [{first.rule}] ",
+            tag("small", obstacle_text(first), f", and {len(rest)} more" if rest else None),
+        )
+        for first, *rest in obstacles_by_rule(summary)
+    ]
+    return tag("div.obstacles", tag("b", obstacles_title(summary)), items) if items else Html()
 
 
 def _figures(s: Figures) -> Iterator[tuple[str, str, str]]:
@@ -42,13 +68,13 @@ def _figures(s: Figures) -> Iterator[tuple[str, str, str]]:
     if s.latency_is_partial:
         yield "Of that, on the CPU", duration(s.cpu_ms), "a rough estimate"
     yield "Nodes delegated", f"{s.nodes_delegated} of {s.nodes}", counted(s.partitions, "partition")
-    if s.partitions:
+    if s.cycles:
         above = s.cycles / max(s.lower_bound_cycles, 1) - 1
         yield "Cycles", f"{s.cycles:,}", f"{above:.0%} over the lower bound"
         spills = f"{size(s.spill_bytes)} spilled" if s.spill_bytes else "no spills"
         moved = size(s.ddr_read_bytes + s.ddr_write_bytes)
         yield "DDR traffic", moved, spills if s.tcm_size_bytes else "read and written"
-    if s.partitions and s.tcm_size_bytes:
+    if s.cycles and s.tcm_size_bytes:
         yield "TCM at the peak", size(s.tcm_peak_bytes), f"of {size(s.tcm_size_bytes)}"
 
 

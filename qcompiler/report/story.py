@@ -92,7 +92,8 @@ class Story:
                     ", ".join(listed[:_MOST_TENSORS]) + ", ..." * (len(listed) > _MOST_TENSORS),
                 )
         if node.partition is None:
-            yield "runs on", "the CPU"
+            is_real = not node.refusal or node.refusal.is_real
+            yield "runs on", "the CPU" if is_real else "the NPU, where qcompiler cannot model it"
             if refusal := node.refusal:
                 yield "why", refusal.offense
                 yield "rule", f"{refusal.requirement} [{refusal.rule}]"

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from itertools import groupby
 
 from qcompiler.report.accuracy import stated_error
 from qcompiler.report.figures import Blocker, Fallback, Figures, InexactOutput, tensor_bytes
@@ -27,17 +28,13 @@ class Summary(Figures):
 
 def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
     graph = graph or manifest.graphs[0]
-    on_cpu = {g.index: sum(node.partition is None for node in g.nodes) for g in manifest.graphs}
+    on_cpu = {g.index: sum(map(_stays_on_cpu, g.nodes)) for g in manifest.graphs}
     timelines = [simulate(partition.program) for partition in graph.partitions]
     moved = [traffic(timeline.program, timeline) for timeline in timelines]
     totals = {name: [getattr(one, name) for one in moved] for name in Traffic._fields}
-    fallbacks = tuple(
-        Fallback(
-            n.index, n.op, n.name, r.rule, r.requirement, r.offense, r.remedy, _operations(n, graph)
-        )
-        for n in graph.nodes
-        if (r := n.refusal)
-    )
+    fallbacks, unmodelled = (_fallbacks(graph, is_real) for is_real in (True, False))
+    # Only litert has unmodelled nodes, and its partitions are runs of nodes in the file's order.
+    runs = sum(not stays for stays, _ in groupby(graph.nodes, _stays_on_cpu))
     npu_ms = sum((timeline.latency_ms for timeline in timelines), 0.0)
     cpu_ms = sum(cpu_times_ms(graph, manifest.cpu).values(), 0.0)
     error, caveat = stated_error(manifest, graph, cpu_ms and cpu_ms / (npu_ms + cpu_ms))
@@ -45,10 +42,13 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
         model=manifest.model,
         target=manifest.target,
         backend=manifest.backend,
+        runtime=str(manifest.options.get("runtime", "qnn")),
+        stack=manifest.stack,
+        obstacles=manifest.obstacles,
         input_shapes={t.name: t.shape for t in map(graph.tensors.__getitem__, graph.inputs)},
         nodes=len(graph.nodes),
-        nodes_delegated=sum(node.partition is not None for node in graph.nodes),
-        partitions=len(graph.partitions),
+        nodes_delegated=len(graph.nodes) - on_cpu[graph.index],
+        partitions=runs if unmodelled else len(graph.partitions),
         macs=sum(node.macs for node in graph.nodes),
         latency_ms=npu_ms + cpu_ms,
         npu_ms=npu_ms,
@@ -67,6 +67,7 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
         tcm_size_bytes=manifest.tcm_bytes,
         fallbacks=fallbacks,
         blockers=_blockers(fallbacks, sum(_operations(node, graph) for node in graph.nodes)),
+        unmodelled=unmodelled,
         inexact_outputs=tuple(
             InexactOutput(graph.tensors[index].name, f"node {node.index}: {node.inexact}")
             for node in graph.nodes
@@ -78,6 +79,20 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
             for entry in manifest.signatures
             if entry.graph != graph.index and on_cpu.get(entry.graph)
         },
+    )
+
+
+def _stays_on_cpu(node: NodeInfo) -> bool:
+    return node.partition is None and (node.refusal is None or node.refusal.is_real)
+
+
+def _fallbacks(graph: Graph, is_real: bool) -> tuple[Fallback, ...]:
+    return tuple(
+        Fallback(
+            n.index, n.op, n.name, r.rule, r.requirement, r.offense, r.remedy, _operations(n, graph)
+        )
+        for n in graph.nodes
+        if (r := n.refusal) and r.is_real == is_real
     )
 
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from qcompiler.report.figures import Figures
+from qcompiler.runtime.manifest import Obstacle
 
 _MOST_NODES = 4
 
@@ -21,7 +22,7 @@ def echo(text: object) -> None:
     if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
         shown = re.sub(r"(\A|\n\n)(\S.*)", "\\1\x1b[1m\\2\x1b[22m", shown)
         shown = re.sub(
-            r"\b(CPU|inexact|failed|uncalibrated|differing|MISMATCH)\b",
+            r"\b(CPU|inexact|failed|FAILS|uncalibrated|differing|MISMATCH)\b",
             "\x1b[33m\\1\x1b[39m",
             shown,
         )
@@ -77,23 +78,62 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def summary_text(summary: Figures, with_fallbacks: bool = True) -> str:
     title = printable(f"{summary.model} on {summary.target} ({summary.backend.upper()})")
-    lines = [title, table(_figures(summary), indent="  ")]
+    lines = [title]
+    if summary.obstacles:
+        lines += ["", obstacles_title(summary), *map(printable, _obstacles(summary)), ""]
+    lines.append(table(_figures(summary), indent="  "))
     if summary.blockers and with_fallbacks:
         lines += ["", "On the CPU, the costliest first:", *map(printable, _blockers(summary))]
     return "\n".join(lines)
 
 
+def obstacles_title(summary: Figures) -> str:
+    return f"{summary.stack} FAILS to compile this file. The figures below suppose that it did not."
+
+
+def obstacles_by_rule(summary: Figures) -> Iterable[list[Obstacle]]:
+    groups: dict[str, list[Obstacle]] = {}
+    for obstacle in summary.obstacles:
+        groups.setdefault(obstacle.rule, []).append(obstacle)
+    return groups.values()
+
+
+def obstacle_text(obstacle: Obstacle) -> str:
+    return f"subgraph {obstacle.subgraph}: " * bool(obstacle.subgraph) + obstacle.offense
+
+
+def runtime_text(summary: Figures) -> str:
+    return summary.runtime + f", as in {summary.stack}" * bool(summary.stack)
+
+
+def _obstacles(summary: Figures) -> Iterator[str]:
+    for group in obstacles_by_rule(summary):
+        yield f"  {group[0].requirement} [{group[0].rule}]"
+        yield f"    {group[0].remedy}"
+        yield from (f"    {obstacle_text(obstacle)}" for obstacle in group[:_MOST_NODES])
+        if rest := group[_MOST_NODES:]:
+            yield f"    and {len(rest)} more"
+
+
+def unmodelled_text(summary: Figures) -> str:
+    first, count = summary.unmodelled[0], counted(len(summary.unmodelled), "delegated node")
+    return f"{count}, run and timed here on the CPU (node {first.node}: {first.offense})"
+
+
 def _figures(s: Figures) -> Iterator[tuple[str, str]]:
+    yield "runtime", runtime_text(s)
     if s.input_shapes:
         yield "inputs", input_shapes_text(s)
     partitions = counted(s.partitions, "partition")
     yield "delegated", f"{s.nodes_delegated} of {counted(s.nodes, 'node')}, in {partitions}"
+    if s.unmodelled:
+        yield "unmodelled", unmodelled_text(s)
     yield "latency", latency_text(s)
-    if s.partitions:
+    if s.cycles:
         bounds = f"lower bound {s.lower_bound_cycles:,}, roofline {s.roofline_cycles:,}"
         yield "cycles", f"{s.cycles:,} ({bounds})"
         yield "DDR", f"{size(s.ddr_read_bytes)} read, {size(s.ddr_write_bytes)} written"
-    if s.partitions and s.tcm_size_bytes:
+    if s.cycles and s.tcm_size_bytes:
         moved = f"{size(s.spill_bytes)} out and {size(s.fill_bytes)} back"
         yield "TCM", f"{size(s.tcm_peak_bytes)} at the peak, of {size(s.tcm_size_bytes)}"
         yield (

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from qcompiler.cli.main import main
-from qcompiler.passes.lowering.backends import DELEGATE_OPS
+from qcompiler.passes.tfl.backends import DELEGATE_OPS
 from tests.support.shared import ROOT
 
 
@@ -27,10 +27,11 @@ def test_the_htp_has_the_delegates_list_but_for_the_known_gaps(capsys):
     assert ops["SEGMENT_SUM"]["folds"]  # The delegate takes it with constant operands only.
 
 
-def test_the_list_has_a_column_for_each_backend(capsys):
+def test_the_list_has_a_column_for_each_runtime(capsys):
     rows = [line.split() for line in printed(capsys).splitlines()]
-    assert rows[0] == ["op", "htp", "dsp", "gpu", "folds"]
-    assert ["GELU", "yes", "-", "yes"] in [row[:4] for row in rows]
+    assert rows[0] == ["op", "litert", "qnn-delegate", "qnn"]
+    assert ["GELU", "yes", "htp,", "gpu", "yes"] in rows
+    assert ["SHAPE", "-", "folds", "folds"] in rows
 
 
 @pytest.mark.parametrize("name", ["REVERSE_V2", "ReverseV2"])
@@ -38,6 +39,7 @@ def test_one_op_shows_its_rules_and_remedies(capsys, name):
     text = printed(capsys, name)
     assert "[one-axis] Exactly one axis must be reversed.\n      Reverse each" in text
     assert "[static-shape]" in text
+    assert "[axis-count]" in text
 
 
 def test_an_unknown_op_is_one_message(capsys):

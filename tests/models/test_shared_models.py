@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.passes.lowering.backends import DELEGATE_OPS
+from qcompiler.passes.tfl.backends import DELEGATE_OPS
 from qcompiler.tflite.reader import read_model
 from qcompiler.verifying.verify import verify_context
 from tests.support.compare import LEAST_DECIBELS, assert_same, decibels

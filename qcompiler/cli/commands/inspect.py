@@ -82,5 +82,7 @@ def _story(graph: Graph, index: int) -> str:
         notes = graph.partitions[node.partition].program.notes
         rows = [(note.stage, note.text) for note in notes if note.node == index]
     place = "on the CPU" if node.partition is None else f"in partition {node.partition}"
+    if refusal and not refusal.is_real:
+        place = "on the NPU, where qcompiler cannot model it"
     title = printable(f"node {index}, {node.op} {node.name!r}, {place}")
     return f"{title}\n{table(rows, indent='  ')}"

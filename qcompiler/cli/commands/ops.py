@@ -2,12 +2,15 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+from qcompiler.compiling.options import RUNTIMES
 from qcompiler.errors import OptionError
-from qcompiler.passes.lowering.backends import BACKEND_OPS
 from qcompiler.passes.lowering.framework import Rule
+from qcompiler.passes.tfl import delegate
+from qcompiler.passes.tfl.plugin import rules as plugin
+from qcompiler.passes.tfl.plugin.forms import MAX_RANKS
 from qcompiler.report.ops import COMMON_RULES, OpSupport, markdown_page, supported_ops
 from qcompiler.report.text import table
 
@@ -24,15 +27,31 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.markdown:
         print(markdown_page(), end="")
     elif arguments.json:
-        listed = [op._asdict() | {"rules": _plain(op.rules)} for op in ops]
+        listed = [
+            op._asdict()
+            | {
+                "rules": _plain(op.rules),
+                "litert_rules": _plain(_plugin_rules(op)),
+                "delegate_rules": _plain(delegate.RULES.of(op.op)),
+            }
+            for op in ops
+        ]
         print(json.dumps({"common_rules": _plain(COMMON_RULES), "ops": listed}, indent=2))
+    elif arguments.op:
+        print(ops[0].op, table(zip(RUNTIMES, ops[0].cells(), strict=True), indent="  "), sep="\n")
+        _print_rules("Rules of litert:", _plugin_rules(ops[0]))
+        _print_rules("Rules of qnn-delegate:", delegate.RULES.of(ops[0].op))
+        _print_rules("Rules of qnn and qnn-delegate:", (*ops[0].rules, *COMMON_RULES))
     else:
-        print(table([("op", *BACKEND_OPS, "folds"), *map(_row, ops)]))
-        if arguments.op:
-            _print_rules("Its own rules:", ops[0].rules)
-            _print_rules("Rules for every op:", COMMON_RULES)
-        else:
-            print("\nEach op has rules for its operands: `qcompiler ops CONV_2D` shows them.")
+        print(table([("op", *RUNTIMES), *map(_row, ops)]))
+        print("\nEach op has rules for its operands: `qcompiler ops CONV_2D` shows them.")
+
+
+def _plugin_rules(support: OpSupport) -> Sequence[Rule]:
+    rules = plugin.RULES.of(support.op)
+    if support.op not in MAX_RANKS:
+        return [rule for rule in rules if rule.name == "no-builder"]
+    return [rule for rule in rules if rule.name not in ("custom-op", "no-builder")]
 
 
 def _find(name: str) -> OpSupport:
@@ -50,8 +69,7 @@ def _letters(name: str) -> str:
 
 
 def _row(support: OpSupport) -> list[str]:
-    marks = [*(backend in support.backends for backend in BACKEND_OPS), support.folds]
-    return [support.op, *("yes" if mark else "-" for mark in marks)]
+    return [support.op, "yes" if support.litert else "-", *support.cells()[1:]]
 
 
 def _plain(rules: Iterable[Rule]) -> list[dict[str, str]]:

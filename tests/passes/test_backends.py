@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from qcompiler.passes.lowering.backends import BACKEND_RULES, DELEGATE_OPS
 from qcompiler.passes.lowering.framework import Support
+from qcompiler.passes.tfl.backends import BACKEND_RULES, DELEGATE_OPS
 from qcompiler.targets import load_target
 from qcompiler.tflite.records import Node, Tensor
 from qcompiler.tflite.schema import OPERATORS

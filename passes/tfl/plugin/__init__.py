@@ -1,0 +1,1 @@
+"""What LiteRT's Qualcomm plugin does with a file: the `litert` runtime."""
