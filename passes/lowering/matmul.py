@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
@@ -73,7 +75,15 @@ def _lower_product(builder: Builder, node: Node) -> OpRef:
     left = _oriented(builder, node, 0, builder.value(node.input(0)))
     right = _oriented(builder, node, 1, weights_of(builder, node.input(1)))
     operands = [reshaped(builder, v, _filled(v.shape, len(result.shape))) for v in (left, right)]
+    found = node.input(1).quantization
+    if found and found.per_channel and not result.type.is_float:
+        builder.inexact("LiteRT's kernel has no scale for each channel, and gives only zeros")
+        operands.append(builder.constant(np.array(found.scales, np.float32)))
     return builder.op("q::QNN_MatMul", operands, result)
+
+
+def _column_axis(node: Node) -> int:
+    return len(node.input(1).shape) - 1 - _is_adjoint(node, 1)
 
 
 _PLAIN_WEIGHTS = Rule(
@@ -101,6 +111,6 @@ LOWERINGS = [
         "BATCH_MATMUL",
         _lower_product,
         _product_shapes,
-        weight_rules(_PRODUCT_TYPES, channel_axis=lambda _: -1),
+        weight_rules(_PRODUCT_TYPES, channel_axis=_column_axis),
     ),
 ]

@@ -81,7 +81,10 @@ def _lower_basic(builder: Builder, node: Node) -> list[OpRef]:
     def make(name: str, *inputs: OpRef) -> OpRef:
         return builder.op(f"q::QNN_{name}", inputs, cell.definition)
 
-    joined, no_clamp = builder.root.concat(3, [x, output]), np.array([-np.inf, np.inf], x.type.dtype)
+    joined, no_clamp = (
+        builder.root.concat(3, [x, output]),
+        np.array([-np.inf, np.inf], x.type.dtype),
+    )
     operands = [joined, weights, bias, builder.constant(no_clamp)]
     sums = builder.op("q::QNN_FullyConnected", operands, node.outputs[3])
     admit, added, forget, show = (
@@ -231,7 +234,11 @@ def _type_offense(node: Node, _: Support) -> str | None:
     for tensor, kind in pairs:
         if tensor and tensor.type != kind:
             return f"{tensor} is {tensor.type.lower()}"
-        if tensor and kind != "INT32" and (not tensor.quantization or tensor.quantization.per_channel):
+        if (
+            tensor
+            and kind != "INT32"
+            and (not tensor.quantization or tensor.quantization.per_channel)
+        ):
             return f"{tensor} has no single scale"
     if len(node.intermediates) != 5 or not node.intermediates[4].quantization:
         return "it lacks the five intermediate tensors of that kernel"

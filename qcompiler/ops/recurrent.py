@@ -154,7 +154,8 @@ def _truncated(values: Array, divisor: int) -> Array:
 def lstm_scan(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     is_float = result.type.is_float
     gates, state, recurrent, vectors, _, *projection = (
-        tensor.read_real()[0] if is_float else tensor.read()[0].astype(np.int64) for tensor in inputs
+        tensor.read_real()[0] if is_float else tensor.read()[0].astype(np.int64)
+        for tensor in inputs
     )
     numbers, count, width = inputs[4].read().ravel(), len(Settings._fields), recurrent.shape[2]
     require(numbers.size >= count and numbers[0] in range(len(_ACTIVATIONS)), "an LSTM's settings")

@@ -25,7 +25,7 @@ class _Batch(NamedTuple):
 
 def batched_product(op: Op, multiply: Callable[[OpRef, OpRef], OpRef]) -> OpRef:
     """`multiply` takes (A, B, M, K) and (A or 1, B or 1, K, N)."""
-    (left, right), (*outer, rows, columns) = op.inputs, op.outputs[0].shape
+    (left, right, *_), (*outer, rows, columns) = op.inputs, op.outputs[0].shape
     rank, depth = len(left.shape), left.shape[-1]
     batches = [batch for dim in range(rank - 2) for batch in _batches(op, dim) if batch.radix > 1]
     beside = [batch for batch in batches if batch.in_right and not batch.in_left]
@@ -60,7 +60,7 @@ def batched_product(op: Op, multiply: Callable[[OpRef, OpRef], OpRef]) -> OpRef:
 
 def _batches(op: Op, dim: int) -> Iterator[_Batch]:
     """Split a dimension where an operand repeats itself, as the keys of grouped attention do."""
-    (left, right), result = op.inputs, op.outputs[0]
+    (left, right, *_), result = op.inputs, op.outputs[0]
     in_left, in_right = left.shape[dim] > 1, right.shape[dim] > 1
     for operand, other in ((right, left), (left, right)):
         digits = repeats(operand, dim)

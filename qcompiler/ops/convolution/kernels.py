@@ -1,10 +1,13 @@
 """The one op behind every convolution and matrix product, on the matrix unit or on HVX.
 
-    q::HmxConv, q::HvxConv   x, weights, table, clamp, window, (form, rounding), [earlier sums]
+    q::HmxConv, q::HvxConv   x, weights, table, clamp, window, settings, [earlier sums]
 
 `weights` has the shape (height, width, depth, channels), and `table` is a scaling table or, for
 floats, a FLOAT32 bias. A product too large for TCM is a chain: every op but the last gives bare
 sums, of the type in `SUMS`, and every op but the first adds those before it.
+
+`settings` is (form, rounding). For narrow weights (bits, depth) follow: they are then signed
+integers, packed along the depth into QINT8, and the table of floats has their scales below the bias.
 """
 
 import math
@@ -14,6 +17,7 @@ from itertools import chain, product
 
 import numpy as np
 
+from qcompiler.ops.arithmetic.packing import unpacked
 from qcompiler.ops.arithmetic.requantize import SCALING, requantize
 from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.convolution.epilogue import with_epilogue
@@ -83,8 +87,19 @@ def _centred(tensor: Tensor) -> Array:
     return tensor.read().astype(np.float64) - tensor.quant.zero_offset  # Exact below 2**53.
 
 
+def _depth(weights: Tensor | OpRef, settings: Tensor | OpRef) -> int:
+    return (*settings.parameter[3:], weights.shape[2])[0]
+
+
+def _weight_values(weights: Tensor, settings: Tensor) -> Array:
+    if not (narrow := settings.parameter[2:]):
+        return _centred(weights)
+    bits, depth = narrow
+    return unpacked(weights.read().swapaxes(2, 3), bits)[..., :depth].swapaxes(2, 3)
+
+
 def _sums(values: Array, weights: Array, inputs: Sequence[Tensor], shape: Shape) -> Array:
-    form, rounding = inputs[5].parameter
+    form, rounding = inputs[5].parameter[:2]
     depth, matrices = weights.shape[2], weights.reshape(-1, *weights.shape[2:])
     sums = np.zeros(shape, values.dtype)
     terms = [(values, weights)]
@@ -107,7 +122,7 @@ def _sums(values: Array, weights: Array, inputs: Sequence[Tensor], shape: Shape)
     return sums
 
 
-def _bounds(clamp: Tensor) -> tuple[float, float]:
+def stored_bounds(clamp: Tensor) -> tuple[float, float]:
     """The matrix unit saturates sooner than the vector unit: at what its clamp's bits stand for."""
     low, high = bounds(clamp)
     if clamp.type == ElementType.FLOAT16:
@@ -117,7 +132,7 @@ def _bounds(clamp: Tensor) -> tuple[float, float]:
 
 def _results(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     source, weights, table, clamp, _, settings, *earlier = inputs
-    sums = _sums(_centred(source), _centred(weights), inputs, result.shape)
+    sums = _sums(_centred(source), _weight_values(weights, settings), inputs, result.shape)
     if not source.type.is_float:
         sums = sums.astype(np.int64)
     if earlier:
@@ -125,7 +140,8 @@ def _results(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     if result.type != source.type:
         return sums
     if source.type.is_float:
-        return np.asarray(np.clip(sums + table.read(), *_bounds(clamp)))
+        bias, *scales = table.read()[0, 0]
+        return np.asarray(np.clip(sums * math.prod(scales) + bias, *stored_bounds(clamp)))
     return requantize(sums, table.read(), result, clamp, settings.parameter[1])
 
 
@@ -140,7 +156,7 @@ def _bind(
 ) -> NativeCall | None:
     result, (source, weights, table, clamp, parameter, settings, *earlier) = outputs[0], inputs
     window, numbers = read_window(parameter.parameter), settings.parameter
-    require(len(numbers) == 2, "a convolution has two settings")
+    require(len(numbers) in (2, 4), "a convolution has two or four settings")
     _check(result, inputs, numbers[0], (window[0].kernel, window[1].kernel))
     target = result_image(result)
     is_rounded = numbers[1] == ROUNDED_SUMS
@@ -150,20 +166,26 @@ def _bind(
         _FUNCTIONS.get(source.type, "convolve_rounded" if is_rounded else "convolve_floats"),
         *(*image(source), *target, *(image(earlier[0]) if earlier else [0] * len(target))),
         *chain(*window),
-        *(weights.address, int(weights.type), weights.quant.zero_offset, *weights.shape[:3]),
-        *(table.address, table.shape[2], *numbers),
-        *(source.quant.zero_offset, result.quant.zero_offset, *_bounds(clamp)),
+        *(weights.address, int(weights.type), weights.quant.zero_offset, *weights.shape[:2]),
+        *(_depth(weights, settings), numbers[2] if numbers[2:] else 0),
+        *(table.address, table.shape[2], *numbers[:2]),
+        *(source.quant.zero_offset, result.quant.zero_offset, *stored_bounds(clamp)),
     )
 
 
 def _check(result: Tensor, inputs: Sequence[Tensor], form: int, kernel: Shape) -> None:
     source, weights, table, *_ = inputs
     require(all(len(t.shape) == 4 for t in (result, *inputs[:3])), "a rank is not 4")
-    require(weights.type in WEIGHT_TYPES[source.type], "the weights' type is not the input's")
+    narrow = inputs[5].parameter[2:]
+    allowed = (ElementType.QINT8,) if narrow else WEIGHT_TYPES[source.type]
+    require(weights.type in allowed, "the weights' type is not the input's")
     require(min(weights.shape) > 0 and source.shape[0] == result.shape[0], "the batches differ")
     require(all(sums.shape == result.shape for sums in inputs[6:]), "the earlier sums' shape")
-    depth, channels = weights.shape[2:]
-    rows = (1,) if source.type.is_float else (3, 2 + source.type.size)
+    depth, channels = _depth(weights, inputs[5]), weights.shape[3]
+    if narrow:
+        is_packed = narrow[0] in (2, 4, 8) and weights.shape[2] == -(-depth * narrow[0] // 8)
+        require(is_packed and not weights.quant.zero_offset, "the weights' packing")
+    rows = (1 + bool(narrow),) if source.type.is_float else (3, 2 + source.type.size)
     require(table.shape[:2] == (1, 1) and table.shape[2] in rows, "the table's rows")
     require(channels == result.shape[3] == table.shape[3], "the channels differ")
     require(kernel == ((1, 1) if form == Form.BATCHED else weights.shape[:2]), "the kernel's size")
@@ -196,7 +218,8 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
 
 def _tile_inputs(op: Op, inputs: Sequence[OpRef], start: Shape, extent: Shape) -> list[OpRef]:
     source, weights, table, clamp, parameter, settings, *earlier = inputs
-    form, first, count, depth = settings.parameter[0], start[3], extent[3], weights.shape[2]
+    form, first, count = settings.parameter[0], start[3], extent[3]
+    depth = _depth(weights, settings)
     channels, corner, reach = (0, depth), (0, 0), weights.shape[:2]
     if form == Form.GROUPED:
         lowest = first // LANES * depth
@@ -207,7 +230,7 @@ def _tile_inputs(op: Op, inputs: Sequence[OpRef], start: Shape, extent: Shape) -
     source, window = tile_input(source, read_window(parameter.parameter), start, extent, channels)
     return [
         source,
-        weights.slice((*corner, 0, first), (*reach, depth, count)),
+        weights.slice((*corner, 0, first), (*reach, weights.shape[2], count)),
         table.slice((0, 0, 0, first), (*table.shape[:3], count)),
         *(clamp, window_parameter(op, window), settings),
         *(sums.slice(start, extent) for sums in earlier),
@@ -220,9 +243,26 @@ def _round_up(size: int, unit: int) -> int:
 
 def _products(inputs: Sequence[Tensor], unit: int) -> int:
     """Count the products of one result, with the depth padded to `unit`."""
-    height, width, depth, _ = inputs[1].shape
+    (height, width), depth = inputs[1].shape[:2], _depth(inputs[1], inputs[5])
     count = 1 if inputs[5].parameter[0] == Form.BATCHED else height * width
     return count * _round_up(depth, unit)
+
+
+def expansion(element: ElementType, bits: int, count: int, is_native: bool) -> Work:
+    """Return the vector work that makes `count` narrow weights fit for activations of a type.
+
+    With `is_native`, the matrix unit unpacks those of integers itself.
+    """
+    if element.is_float:
+        return Work(hvx_arithmetic_bytes=count * ((bits < 8) + element.size * (bits <= 8)))
+    return Work(hvx_arithmetic_bytes=count * (bits < 8 and not is_native))
+
+
+def _expansion(inputs: Sequence[Tensor], on_hmx: bool) -> Work:
+    (height, width, _, channels), narrow = inputs[1].shape, inputs[5].parameter[2:]
+    bits, depth = narrow or (16, 0)
+    is_native = on_hmx and height == width == 1
+    return expansion(inputs[0].type, bits, height * width * depth * channels, is_native)
 
 
 def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
@@ -231,14 +271,18 @@ def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     results = math.prod(map(_round_up, result.shape, (*block, LANES)))
     passes = 1 if source.type.is_float else inputs[1].type.size
     products = matrix_products(source, results * _products(inputs, LANES) * passes)
-    return products + Work(hmx_output_bytes=results * result.type.size)
+    work = products + Work(hmx_output_bytes=results * result.type.size)
+    if not inputs[5].parameter[2:]:
+        return work
+    return work + _expansion(inputs, True) * (1 / handle.machine.hvx_threads)
 
 
 def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     source, result = inputs[0], handle.outputs[0]
     results = math.prod(result.shape[:3]) * _round_up(result.shape[3], LANES)
     products = _products(inputs, 1 if source.type.is_float else 4) * source.type.size
-    return results * (Work(hvx_macs=products) + Work.arithmetic(source.type, source.type.size))
+    each = Work(hvx_macs=products) + Work.arithmetic(source.type, source.type.size)
+    return results * each + _expansion(inputs, False)
 
 
 def _predicate(layout: Layout, unit: Resource, weight_size: int) -> Predicate:
@@ -261,6 +305,7 @@ def _kernels(unit: Resource, element: ElementType, layout: Layout) -> list[Kerne
     source = in_tcm(element, layout, allow_padding=layout != Layout.FLAT_6)
     table = in_tcm(ElementType.FLOAT32) if element.is_float else SCALING
     sums = [in_tcm(SUMS[element])] if element in SUMS else []
+    narrow = [ElementType.QINT8] if element == ElementType.FLOAT16 else []
     return [
         Kernel(
             convolve,
@@ -272,7 +317,7 @@ def _kernels(unit: Resource, element: ElementType, layout: Layout) -> list[Kerne
             predicate=_predicate(layout, unit, weights.size),
             precompute=_bind,
         )
-        for weights in WEIGHT_TYPES[element]
+        for weights in (*WEIGHT_TYPES[element], *narrow)
         if weights != ElementType.QUINT8
         for earlier in ([], sums)[: 1 + len(sums)]
         for result in (in_tcm(element, layout), *sums)

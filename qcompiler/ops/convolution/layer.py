@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qcompiler.ops.arithmetic.packing import packed
 from qcompiler.ops.convolution.im2col import im2col
 from qcompiler.ops.convolution.kernels import HMX_CONV, HVX_CONV, POINTWISE, SUMS, Form
 from qcompiler.ops.pixels import LANES
 from qcompiler.ops.windows.geometry import Window, fold_zero_padding, window_parameter
 from qcompiler.qhpi import Op, OpRef, OutputDef, Shape
 
-_FEW_PIXELS = 8
+FEW_PIXELS = 8
 """So few would leave most of a crouton empty, and HVX keeps up with the weights' transfer."""
 _BLOCK_BYTES = 2048
 
@@ -27,6 +28,8 @@ class Layer(NamedTuple):
     rounding: int
     result: OutputDef
     form: Form = Form.DENSE
+    bits: int = 0
+    """Of weights that are to stay narrow. Until the op is made, each has a byte of its own."""
 
 
 def reshaped(op: Op, value: OpRef, shape: Shape) -> OpRef:
@@ -81,7 +84,7 @@ def _is_better_as_rows(layer: Layer) -> bool:
         return False
     batch, height, width, _ = layer.result.shape
     pixels = batch * height * width
-    if layer.source.shape[:3] != (batch, height, width) or pixels in range(_FEW_PIXELS + 1):
+    if layer.source.shape[:3] != (batch, height, width) or pixels in range(FEW_PIXELS + 1):
         return False
     blocks = batch * min(-(-height // 8) * -(-width // 8), height * -(-width // 64))
     return blocks > 3 * -(-pixels // 64)
@@ -93,7 +96,7 @@ def _reason_for_hvx(op: Op, layer: Layer) -> str | None:
     if layer.source.type not in SUMS:
         return f"the matrix unit does not take {layer.source.type.name}"
     rows = layer.result.shape[2:3] if layer.form == Form.BATCHED else layer.result.shape[:3]
-    if math.prod(rows) <= _FEW_PIXELS:
+    if math.prod(rows) <= FEW_PIXELS:
         return "it has too few positions to fill a crouton"
     if op.option_int("short_conv_hmx") == 0 and layer.weights.shape[2] < LANES:
         return "it is shallow, and short conv HMX is off"
@@ -136,8 +139,8 @@ def _group_by_group(op: Op, layer: Layer, outputs: int) -> OpRef:
         weights = _slice(_slice(layer.weights, 3, first, outputs), 2, 0, source.shape[3])
         result = layer.result.with_shape((*layer.result.shape[:3], weights.shape[3]))
         table = _slice(layer.table, 3, first, outputs)
-        part = Layer(source, weights, table, layer.clamp, layer.window, layer.rounding, result)
-        parts.append(build_layer(op, part))
+        part = layer._replace(source=source, weights=weights, table=table, result=result)
+        parts.append(build_layer(op, part._replace(form=Form.DENSE)))
     return op.concat(3, parts)
 
 
@@ -152,15 +155,24 @@ def _chain(op: Op, layer: Layer, name: str) -> OpRef:
     parts = _split(layer, _budget(op), is_blocked) if layer.source.type in SUMS else [layer]
     if len(parts) > 1:
         op.note(f"its sums are made in {len(parts)} parts, as one tile would not fit in TCM")
-    settings = op.create_parameter(layer.form, layer.rounding)
     earlier: list[OpRef] = []
     for part in parts:
         result = layer.result
         if part is not parts[-1]:
             result = OutputDef(SUMS[result.type], result.shape)
+        narrow = (layer.bits, part.weights.shape[2]) if layer.bits else ()
+        settings = op.create_parameter(layer.form, layer.rounding, *narrow)
+        part = part._replace(weights=_packed(op, part.weights, layer.bits))
         inputs = [*part[:4], window_parameter(op, part.window), settings, *earlier]
         earlier = [op.create(name, inputs, [result]).reference()]
     return earlier[0]
+
+
+def _packed(op: Op, weights: OpRef, bits: int) -> OpRef:
+    if bits in (0, 8):
+        return weights
+    values = packed(weights.data.transpose(3, 0, 1, 2), bits).transpose(1, 2, 3, 0)
+    return op.create_constant(values, weights.definition.with_shape(values.shape))
 
 
 def _split(layer: Layer, budget: int, is_blocked: bool, sums_bytes: int = 0) -> list[Layer]:

@@ -5,7 +5,7 @@
     q::QNN_Conv3d           x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_TransposeConv3d  x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_FullyConnected   x (..., I), weights (1, 1, O, I), bias, clamp, [scales]
-    q::QNN_MatMul           x (..., M, K), y (..., K, N), of one rank, whose batches broadcast
+    q::QNN_MatMul           x (..., M, K), y (..., K, N), of one rank, whose batches broadcast, [scales]
 
 x        QUINT8, QINT16, FLOAT16 or FLOAT32, with its channels last. The result has its type.
 weights  Of x's type, or QINT8 for any quantized x. With fewer channels than x, they are grouped.
@@ -16,6 +16,8 @@ window   A parameter: (kernel, stride, dilation, before) for each dimension that
          shape says how much padding trails. A transposed convolution adds x's position i into
          that position of the result, and takes no dilation.
 scales   A FLOAT32 constant with the weights' scale for each O, in place of their stepsize.
+bits     It may follow `scales`: the parameter (2), (4) or (8), for constant QINT8 weights with no
+         zero offset that fit in so many bits. They are stored so, and x may then be FLOAT16 too.
 
 Each rounds as LiteRT's op of the same kind does.
 """
@@ -29,33 +31,31 @@ import numpy as np
 from qcompiler.ops.arithmetic.requantize import Rounding, scaling_table
 from qcompiler.ops.common import require
 from qcompiler.ops.convolution.batches import batched_product
-from qcompiler.ops.convolution.kernels import POINTWISE, ROUNDED_SUMS, WEIGHT_TYPES, Form
-from qcompiler.ops.convolution.layer import Layer, build_layer, reshaped, transposed
+from qcompiler.ops.convolution.dot import dot
+from qcompiler.ops.convolution.kernels import POINTWISE, ROUNDED_SUMS, SUMS, WEIGHT_TYPES, Form
+from qcompiler.ops.convolution.layer import FEW_PIXELS, Layer, build_layer, reshaped, transposed
 from qcompiler.ops.movement.index_map import Axis as Digits
 from qcompiler.ops.movement.index_map import IndexMap
-from qcompiler.ops.movement.rearrange import rearranged
+from qcompiler.ops.movement.rearrange import mapped, move_of, rearranged
 from qcompiler.ops.windows.geometry import PAD, Axis, Window, read_window
-from qcompiler.qhpi import ElementType, Op, OpInfo, OpRef, OutputDef, Shape
+from qcompiler.qhpi import Array, ElementType, Op, OpInfo, OpRef, OutputDef, Shape
 from qcompiler.qhpi.fp16 import convert
 
 
-def _layer(op: Op, window: Window, rounding: Rounding | None = None) -> Layer:
+def read_layer(op: Op, window: Window, rounding: Rounding | None = None) -> Layer:
     """Read the operands that all ops with a bias share. The weights stay as they were given."""
     source, weights, bias, clamp, *_ = op.inputs
-    result, scales = op.outputs[0], op.inputs[4 + bool(window) :]
-    require(source.type == result.type, f"{op.name} cannot change the element type")
-    require(weights.type in WEIGHT_TYPES.get(source.type, ()), f"{op.name} has the wrong types")
+    result, steps, bits = op.outputs[0], _steps(op, weights), _bits(op)
     require(bias.shape == (1, 1, 1, result.shape[-1]), f"{op.name} needs a bias for each channel")
     require(clamp.is_constant and clamp.data.size == 2, "a clamp is a constant of two bounds")
     if source.type.is_float:
-        return Layer(source, weights, _float_bias(op, bias), clamp, window, _float_sums(op), result)
+        table = _float_table(op, _float_bias(op, bias), steps if bits else None)
+        return Layer(source, weights, table, clamp, window, _float_sums(op), result, bits=bits)
     is_wide = bias.type == ElementType.INT64 or (rounding == Rounding.WIDE and bias.is_constant)
     if rounding is None:
         rounding = Rounding.WIDE if is_wide else Rounding.DOUBLE
     require(source.type.size == 2 or not is_wide, "an INT64 bias needs 16-bit activations")
     require(bias.is_constant or not is_wide, "an INT64 bias must be constant")
-    steps = scales[0].data.astype(np.float64) if scales else weights.quant.stepsize
-    require(np.size(steps) in (1, bias.shape[3]), f"{op.name} needs a scale for each channel")
     multipliers = source.quant.stepsize * steps / result.quant.stepsize
     known = bias.data if bias.is_constant else np.zeros(bias.shape, np.int32)
     rows = scaling_table(known, multipliers, rounding, is_wide)
@@ -64,7 +64,36 @@ def _layer(op: Op, window: Window, rounding: Rounding | None = None) -> Layer:
     else:
         rest = op.create_constant(rows[:, :, 1:], bias.definition.with_shape((1, 1, 2, known.size)))
         table = op.concat(2, [bias, rest])
-    return Layer(source, weights, table, clamp, window, rounding, result)
+    return Layer(source, weights, table, clamp, window, rounding, result, bits=bits)
+
+
+def _steps(op: Op, weights: OpRef) -> Array:
+    """Return the weights' scale for each channel of the result."""
+    scales, channels = op.input("scales"), op.outputs[0].shape[-1]
+    steps = scales.data.ravel() if scales else np.array([weights.quant.stepsize])
+    require(steps.size in (1, channels), f"{op.name} needs a scale for each channel")
+    return np.broadcast_to(steps.astype(np.float64), channels)
+
+
+def _bits(op: Op) -> int:
+    """Check the operands' types. Return the width of weights that stay narrow, or else 0."""
+    (source, weights, *_), given = op.inputs, op.input("bits")
+    require(source.type == op.outputs[0].type, f"{op.name} cannot change the element type")
+    if given is None:
+        require(weights.type in WEIGHT_TYPES.get(source.type, ()), f"{op.name} has the wrong types")
+        return 0
+    is_signed = weights.type == ElementType.QINT8 and not weights.quant.zero_offset
+    suits = is_signed and weights.is_constant and source.type in SUMS
+    require(suits and given.parameter in ((2,), (4,), (8,)), f"{op.name} has no narrow weights")
+    return given.parameter[0] if source.type.is_float or given.parameter[0] < 8 else 0
+
+
+def _float_table(op: Op, bias: OpRef, scales: Array | None) -> OpRef:
+    if scales is None:
+        return bias
+    if bias.is_constant:
+        return op.create_constant(np.array([bias.data.ravel(), scales], np.float32))
+    return op.concat(2, [bias, op.create_constant(scales.astype(np.float32))])
 
 
 def _float_bias(op: Op, bias: OpRef) -> OpRef:
@@ -83,7 +112,7 @@ def _float_sums(op: Op) -> int:
 
 def _windowed(name: str, rank: int, build: Callable[[Op, Layer], OpRef]) -> OpInfo:
     def rewrite(op: Op) -> OpRef:
-        layer = _layer(op, read_window(op.inputs[4].parameter, rank))
+        layer = read_layer(op, read_window(op.inputs[4].parameter, rank))
         source, weights, result = layer.source.shape, layer.weights.shape, layer.result.shape
         kernel = tuple(axis.kernel for axis in layer.window)
         require(len(source) == len(result) == 2 + rank, f"{op.name} takes rank {2 + rank}")
@@ -93,7 +122,9 @@ def _windowed(name: str, rank: int, build: Callable[[Op, Layer], OpRef]) -> OpIn
         require(agree and grouped, f"{op.name} cannot take {source} by {weights} to {result}")
         return build(op, layer)
 
-    return OpInfo(name, inputs="x, weights, bias, clamp, window, scales?", early_rewrite=rewrite)
+    return OpInfo(
+        name, inputs="x, weights, bias, clamp, window, scales?, bits?", early_rewrite=rewrite
+    )
 
 
 def _conv2d(op: Op, layer: Layer) -> OpRef:
@@ -179,7 +210,7 @@ def _padded(op: Op, value: OpRef, pads: list[tuple[int, int]]) -> OpRef:
 
 
 def _fully_connected(op: Op) -> OpRef:
-    layer = _layer(op, (), Rounding.FLOAT if op.inputs[1].type.size == 1 else Rounding.WIDE)
+    layer = read_layer(op, (), Rounding.FLOAT if op.inputs[1].type.size == 1 else Rounding.WIDE)
     source, (*ones, channels, depth), shape = layer.source, layer.weights.shape, layer.result.shape
     rows = math.prod(shape[:-1])
     agree = ones == [1, 1] and channels == shape[-1] and source.definition.size == rows * depth
@@ -193,31 +224,44 @@ def _fully_connected(op: Op) -> OpRef:
 
 
 def _matmul(op: Op) -> OpRef:
-    (left, right), result = op.inputs, op.outputs[0]
+    (left, right, *_), result = op.inputs, op.outputs[0]
     require(len(left.shape) == len(right.shape) >= 4, f"{op.name} takes one rank, of 4 or more")
     pairs = list(zip(left.shape[:-2], right.shape[:-2], strict=True))
     agree = left.shape[-1] == right.shape[-2] and all(a == b or 1 in (a, b) for a, b in pairs)
     agree &= result.shape == (*map(max, pairs), left.shape[-2], right.shape[-1])
     require(agree, f"{op.name} cannot multiply {left.shape} by {right.shape}")
-    require(left.type == result.type, f"{op.name} cannot change the element type")
-    require(right.type in WEIGHT_TYPES.get(left.type, ()), f"{op.name} has the wrong types")
     return batched_product(op, partial(_product, op))
 
 
 def _product(op: Op, left: OpRef, right: OpRef) -> OpRef:
     result = op.outputs[0].with_shape((*left.shape[:3], right.shape[3]))
     dtype, zeros = result.type.dtype, np.zeros(result.shape[3], np.float32)
+    bits, steps = _bits(op), np.resize(_steps(op, right), zeros.size)  # Matrices lie side by side.
     if left.type.is_float:
-        rounding, table, limits = _float_sums(op), zeros, (-np.inf, np.inf)
+        rounding, limits = _float_sums(op), (-np.inf, np.inf)
+        table = np.array([zeros, steps], np.float32) if bits else zeros
     else:
         is_wide = left.type.size == 2
         rounding = Rounding.WIDE if is_wide else Rounding.DOUBLE
-        multiplier = left.quant.stepsize * right.quant.stepsize / result.quant.stepsize
+        multiplier = left.quant.stepsize * steps / result.quant.stepsize
         table = scaling_table(zeros, multiplier, rounding, is_wide)
         limits = (np.iinfo(dtype).min, np.iinfo(dtype).max)
     constants = op.create_constant(table), op.create_constant(np.array(limits, dtype))
     form = Form.DENSE if right.shape[:2] == (1, 1) else Form.BATCHED
-    return build_layer(op, Layer(left, right, *constants, POINTWISE, rounding, result, form))
+    layer = Layer(left, right, *constants, POINTWISE, rounding, result, form, bits)
+    return _by_rows(op, layer) or build_layer(op, layer)
+
+
+def _by_rows(op: Op, layer: Layer) -> OpRef | None:
+    """Multiply a few rows by a transposed matrix, such as a KV cache, without transposing it."""
+    right, move = layer.weights, move_of(layer.weights)
+    if not move or layer.source.shape[2] > FEW_PIXELS or right.type != layer.source.type:
+        return None
+    if [digit[1:] for digit in move[1].axes[2].digits[-1:]] != [(len(move[0].shape) - 1, 1)]:
+        return None
+    axes = (Digits.of((right.shape[dim], dim, 1)) for dim in (0, 1, 3, 2))
+    rows = mapped(op, right, IndexMap((0,) * 4, tuple(axes)))
+    return dot(op, layer._replace(weights=rows, bits=8 * right.type.size))
 
 
 OPS = [
@@ -227,8 +271,8 @@ OPS = [
     _windowed("QNN_TransposeConv3d", 3, _transposed_conv),
     OpInfo(
         "QNN_FullyConnected",
-        inputs="x, weights, bias, clamp, scales?",
+        inputs="x, weights, bias, clamp, scales?, bits?",
         early_rewrite=_fully_connected,
     ),
-    OpInfo("QNN_MatMul", inputs="a, b", early_rewrite=_matmul),
+    OpInfo("QNN_MatMul", inputs="a, b, scales?, bits?", early_rewrite=_matmul),
 ]

@@ -236,6 +236,7 @@ INLINE const uint8_t *panel_of(const struct convolution *c, const uint8_t *weigh
                                words *panel, words *excess, int byte, enum arithmetic kind,
                                enum set set) {
     ON_X86(if (kind == QUADS) return quad_panel(c, weights, steps, panel, excess);)
+    if (c->bits) return weights;
     if (kind == PAIRS && c->weight_type == INT16) split_pairs(weights, steps, panel, byte);
     else if (kind == PAIRS) widen_quads(c, weights, steps, panel, set);
     else if (c->weight_type == FLOAT16) widen_halves(weights, steps, panel, set);
@@ -265,8 +266,9 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
         product.steps = MIN(p->steps - step, PANEL_STEPS);
         product.accumulates = step && activations != OF_SHORTS;
         for (int byte = 0; byte <= (activations == OF_SHORTS && c->weight_type == INT16); byte++) {
-            product.panel = panel_of(c, weights + step * step_bytes, product.steps, p->panel,
-                                     &excess, byte, kind, set);
+            const uint8_t *from = c->bits ? (uint8_t *)p->panel : weights + step * step_bytes;
+            if (c->bits) widen_narrow(c, matrix, step, product.steps, p->tap_steps, p->panel, kind);
+            product.panel = panel_of(c, from, product.steps, p->panel, &excess, byte, kind, set);
             multiply(&product, kind, set);
             if (activations == OF_SHORTS)
                 for (int64_t n = 0; n < count; n++)

@@ -16,7 +16,8 @@ struct convolution {
     // For each 32 output channels: each tap or matrix, then `depth` rounded up to whole words.
     const uint8_t *weights;
     int64_t weight_type, weight_zero, weight_height, weight_width, depth;
-    const uint8_t *table; // A scaling table, or a float's bias.
+    int64_t bits; // Of narrow weights, whose words hold 32 / bits of the depth. Or else 0.
+    const uint8_t *table; // A scaling table, or a float's bias and any scales.
     int64_t table_rows, form, rounding, input_zero, output_zero;
     double low, high;
 };

@@ -79,3 +79,27 @@ INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *res
         if (set == SET_PORTABLE) EACH_LANE panel[step].floats[lane] = widen_half(halves[lane]);
     }
 }
+
+// Makes the panel of `steps` from `first` on, out of one matrix of narrow weights.
+INLINE void widen_narrow(const struct convolution *c, int64_t matrix, int64_t first, int64_t steps,
+                         int64_t tap_steps, words *restrict panel, enum arithmetic kind) {
+    int each = kind == QUADS ? 4 : kind == PAIRS ? 2 : 1, bits = c->bits, width = 32 / each;
+    int64_t tap_words = (c->depth * bits + 31) / 32, at = first % tap_steps;
+    int64_t tap = matrix * c->rows.kernel * c->columns.kernel + first / tap_steps;
+    for (int64_t step = 0; step < steps; step++) {
+        const any_word *from = (const any_word *)c->weights;
+        from += (tap * tap_words + at * each * bits / 32) * LANES;
+        int lowest = at * each * bits % 32;
+        EACH_LANE {
+            uint32_t word = 0;
+            int32_t value = 0;
+            UNROLLED for (int n = 0; n < each; n++) {
+                value = (int32_t)((uint32_t)from[lane] << (32 - lowest - bits * (n + 1))) >> (32 - bits);
+                word |= (value & ~0u >> (32 - width)) << n * width;
+            }
+            if (each == 1) panel[step].floats[lane] = value;
+            else panel[step].ints[lane] = word;
+        }
+        if (++at == tap_steps) at = 0, tap++;
+    }
+}

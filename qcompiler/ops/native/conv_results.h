@@ -176,6 +176,13 @@ INLINE void finish_floats(const struct convolution *c, struct patch patch, int l
     int is_last = c->output.type == c->input.type;
     float low = c->low, high = c->high;
     if (is_last) load_some(other.floats, c->table + patch.group * sizeof(words), lanes, 4, set);
+    if (is_last && c->bits) {
+        words scales;
+        const float *all = (const float *)c->table + c->output.channels;
+        load_some(scales.floats, all + patch.group * LANES, lanes, 4, set);
+        for (int64_t n = 0; n < patch.height * patch.width; n++)
+            EACH_LANE sums[n].floats[lane] *= scales.floats[lane];
+    }
     for (int64_t y = 0; y < patch.height; y++, sums += patch.width) {
         struct row row = row_of(&c->output, patch.batch, patch.top + y, patch.group);
         for (int64_t n = 0; is_last && n < patch.width; n++)

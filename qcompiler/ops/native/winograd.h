@@ -39,8 +39,9 @@ INLINE int is_plain_three(struct window_axis axis) {
 INLINE int suits_winograd(const struct convolution *c) {
     int64_t weight_zero = c->weight_zero + 128 * (c->weight_type != UINT8);
     int64_t largest = MAX(c->input_zero, 255 - c->input_zero) * MAX(weight_zero, 255 - weight_zero);
-    return is_plain_three(c->rows) && is_plain_three(c->columns) && c->depth >= 16 &&
-           MIN(c->output.height, c->output.width) >= 4 && 4 * 9 * c->depth * largest <= INT32_MAX;
+    return !c->bits && is_plain_three(c->rows) && is_plain_three(c->columns) &&
+           c->depth >= 16 && MIN(c->output.height, c->output.width) >= 4 &&
+           4 * 9 * c->depth * largest <= INT32_MAX;
 }
 
 // Each of the three transforms is one of these down the columns, and then along the rows.

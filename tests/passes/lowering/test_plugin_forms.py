@@ -27,6 +27,18 @@ def test_a_fused_tanh_is_ignored_as_in_litert():
     assert_matches_litert(model, runtime="qnn")
 
 
+@pytest.mark.parametrize(("dtype", "batch", "adj_y"), [("int8", 1, False), ("int16", 3, True)])
+def test_a_matrix_product_takes_a_scale_for_each_column(dtype, batch, adj_y):
+    m, scales = ModelBuilder(), np.linspace(0.001, 0.004, 40, dtype=np.float32)
+    x, weights = noise((3, 10, 16), dtype), noise((batch, 16, 40), "int8")
+    stored = weights.swapaxes(1, 2) if adj_y else weights
+    right = m.constant(stored, scale=scales, axis=1 if adj_y else 2)
+    inputs = [m.input(x.shape, dtype, scale=0.1), right]
+    model = m.build(m.op("BATCH_MATMUL", inputs, m.tensor(None, dtype, scale=0.4), adj_y=adj_y))
+    exact = x.astype(float) @ weights * scales / 4
+    assert np.abs(run(model, [x])[0] - exact).max() < (1 if dtype == "int8" else 1.5)
+
+
 @pytest.mark.parametrize(
     ("op", "shapes"),
     [
