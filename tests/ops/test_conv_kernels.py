@@ -9,6 +9,7 @@ import pytest
 from qcompiler.errors import PackageError
 from qcompiler.ops.arithmetic.requantize import scaling_table
 from qcompiler.ops.convolution import im2col
+from qcompiler.ops.convolution import dot
 from qcompiler.ops.convolution import kernels as conv_kernels
 from qcompiler.ops.convolution.kernels import SUMS, WEIGHT_TYPES, Form
 from qcompiler.ops.windows.geometry import Axis
@@ -27,7 +28,7 @@ from qcompiler.targets import load_target
 
 MACHINE = load_target("sm8650").machine
 SETS = [name for name in instruction_sets() if name != "numpy"]
-KERNELS = conv_kernels.OPS[1].kernels
+KERNELS = conv_kernels.OPS[-1].kernels
 
 
 def placed(rng, signature, values, zero=0):
@@ -69,11 +70,13 @@ def random_axis(rng):
     return Axis(*(int(rng.choice(own)) for own in ([1, 1, 2, 3], [1, 1, 2, 5], [1, 1, 3], [0, 2])))
 
 
-def operands(rng, kernel, form, depth, shape, window, rounding):
+def operands(rng, kernel, form, depth, shape, window, rounding, bits=0):
     element, signatures = kernel.inputs[0].element_type, kernel.inputs
     kinds = [kind for kind in WEIGHT_TYPES[element] if kind.size == 1]
     if signatures[1].element_type != ElementType.ANY:
         kinds = [signatures[1].element_type]
+    elif bits or element.is_float:
+        kinds, bits = [ElementType.QINT8], bits or 8
     kind, channels = kinds[rng.integers(len(kinds))], shape[3]
     sizes = [max(a.reach(n) - a.before - 1, 1) for a, n in zip(window, shape[1:], strict=False)]
     given, matrices = depth, [axis.kernel for axis in window]
@@ -83,23 +86,23 @@ def operands(rng, kernel, form, depth, shape, window, rounding):
         sizes, matrices = shape[1:3], [int(rng.choice([1, size])) for size in shape[:2]]
     terms = depth * math.prod(axis.kernel for axis in window)
     if element.is_float:
-        table, clamp = noise(rng, ElementType.FLOAT32, (1, 1, 1, channels)), (-3, 5)
+        table, clamp = noise(rng, ElementType.FLOAT32, (1, 1, 1 + bool(bits), channels)), (-3, 5)
     else:
-        multipliers = rng.uniform(0.1, 2, channels) / terms**0.5 / 256**kind.size
+        multipliers = rng.uniform(0.1, 2, channels) / terms**0.5 / 2 ** (bits or 8 * kind.size)
         is_wide = element.size == 2 and rounding > 0
         table = scaling_table(noise(rng, SUMS[element], channels), multipliers, rounding, is_wide)
         clamp = (rng.choice([3, 100]), 250) if element.size == 1 else (-30000, 20000)
     values = [
         noise(rng, element, (shape[0], *sizes, given)),
-        noise(rng, kind, (*matrices, depth, channels)),
+        noise(rng, kind, (*matrices, -(-depth * (bits or 8) // 8), channels)),
         table,
         np.array(clamp, element.dtype),
         np.array(window, np.int32),
-        np.array([form, rounding], np.int32),
+        np.array([form, rounding, *[bits, depth] * bool(bits)], np.int32),
         *(noise(rng, signature.element_type, shape) for signature in signatures[6:]),
     ]
     zeros = [int(v.flat[0]) * (v.itemsize == 1) for v in values[:2]]
-    zeros[1] *= int(rng.integers(2))
+    zeros[1] *= int(rng.integers(2)) * (not bits)
     return [placed(rng, *each) for each in zip(signatures, values, zeros + [0] * 5, strict=False)]
 
 
@@ -127,7 +130,9 @@ def test_convolutions_equal_their_twin(kernel, rounds):
         window = [Axis(1) if form == Form.BATCHED else random_axis(rng) for _ in range(2)]
         sizes = ([1, 2], [1, 3, 11], [1, 7, 14, 67] if depth < 256 else [5], [1, 12, 24, 32, 70])
         shape = tuple(int(rng.choice(own)) for own in sizes)
-        inputs = operands(rng, kernel, form, depth, shape, window, int(rng.integers(roundings)))
+        bits = int(rng.choice([0, 0, 2, 4])) * (kernel.inputs[1].element_type == ElementType.ANY)
+        rounding = int(rng.integers(roundings))
+        inputs = operands(rng, kernel, form, depth, shape, window, rounding, bits)
         assert_equals_twin(rng, kernel, inputs, shape)
 
 
@@ -210,3 +215,48 @@ def test_operands_that_disagree_never_reach_c(position, shape):
     result = placed(rng, kernel.outputs[0], np.zeros((1, 2, 2, 40), np.uint8))
     with pytest.raises(PackageError, match="inconsistent"):
         kernel.precompute(RuntimeHandle(MACHINE, instruction_set="portable"), [result], inputs)
+
+
+def dot_operands(rng, kernel, bits, shape, depth):
+    element, (*batches, _, channels) = kernel.inputs[0].element_type, shape
+    matrix = (*(int(rng.choice([1, size])) for size in batches), channels)
+    kind, length = (element, depth) if bits == 16 else (ElementType.QINT8, depth * bits // 8)
+    rounding = 0 if element.is_float else int(rng.integers(1, 1 + element.size))
+    if element.is_float:
+        table = noise(rng, ElementType.FLOAT32, (1, 1, rng.integers(1, 4), channels))
+    else:
+        multipliers = rng.uniform(0.1, 2, channels) / depth**0.5 / 2**bits
+        table = scaling_table(noise(rng, SUMS[element], channels), multipliers, rounding, bits > 8)
+    values = [
+        noise(rng, element, (*shape[:3], depth)),
+        noise(rng, kind, (*matrix, length)),
+        table,
+        np.array((3, 250) if element.size == 1 else (-30000, 20000), element.dtype),
+        np.array([bits, rounding], np.int32),
+        *(noise(rng, element, (1, 1, channels, depth // 32)) for _ in kernel.inputs[5:]),
+    ]
+    zeros = [99 * (element.size == 1), *[0] * 5]
+    return [placed(rng, *each) for each in zip(kernel.inputs, values, zeros, strict=False)]
+
+
+@pytest.mark.parametrize("kernel", dot.OPS[0].kernels, ids=["bytes", "shorts", "halves", "blocks"])
+def test_products_with_rows_equal_their_twin(kernel):
+    rng, element = np.random.default_rng(0), kernel.inputs[0].element_type
+    has_blocks = len(kernel.inputs) > 5
+    widths = [2, 4, *[8] * element.is_float, *[16] * (element.size == 2 and not has_blocks)]
+    for bits in widths * 6:
+        depth = int(rng.choice([32, 96, 576] if has_blocks else [4, 64, 100, 576, 1028]))
+        sizes = ([1, 2], [1, 3], [1, 1, 2, 7], [1, 31, 32, 70])
+        shape = tuple(int(rng.choice(own)) for own in sizes)
+        assert_equals_twin(rng, kernel, dot_operands(rng, kernel, bits, shape, depth), shape)
+
+
+@pytest.mark.parametrize(("bits", "lowest"), [(4, -120), (16, -32768)])
+def test_the_largest_products_with_rows_do_not_overflow(bits, lowest):
+    rng, kernel, shape = np.random.default_rng(0), dot.OPS[0].kernels[1], (1, 1, 2, 32)
+    inputs = dot_operands(rng, kernel, bits, shape, 20000)
+    inputs[0].write(-32768), inputs[1].write(lowest)
+    table = scaling_table(np.zeros(32), 2.0 ** -(bits + 16), 2, wide=True)
+    inputs[2] = placed(rng, kernel.inputs[2], table)
+    inputs[4].write([bits, 2])
+    assert_equals_twin(rng, kernel, inputs, shape)

@@ -86,7 +86,7 @@ def _bind(
     handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> NativeCall | None:
     (result,), (x, matrix, table, clamp, settings, *scales) = outputs, inputs
-    require(all(len(t.shape) == 4 for t in (result, *inputs)), "a rank is not 4")
+    require(all(len(t.shape) == 4 for t in (result, x, matrix, *scales)), "a rank is not 4")
     require(len(settings.parameter) == 2, "a product has two settings")
     (bits, rounding), depth, channels = settings.parameter, x.shape[3], result.shape[3]
     require(bits in _BITS[x.type], "the matrix has the wrong width")
