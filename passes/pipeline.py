@@ -107,7 +107,8 @@ class Pipeline:
         for edges, placed in planned:
             with self._timer(EMIT):
                 emitted.append((edges, emitter.emit(placed)))
-        return Compiled(subgraphs, emitted, emitter.constants)
+        with self._timer(EMIT):
+            return Compiled(subgraphs, emitted, emitter.constants())
 
     def _plan(self, module: ModuleOp) -> Sequence[tuple[Mapping[str, Any], Placed]] | None:
         """Search on plain data. Only if someone looks are the winning passes run on the IR."""

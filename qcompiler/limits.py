@@ -23,6 +23,8 @@ FOLDED_GROWTH = 16
 MAX_PROBE_SECONDS = 10
 """The CPU time for which LiteRT may run a model, to show shapes that it cannot work out."""
 
+MAX_COPIED_BYTES = 256 << 20
+"""Of weights that a context copies out of a model's file. More stay mapped."""
 MAX_AREA_BYTES = 16 << 30
 """Of each area of DDR."""
 MAX_BLOCKS = 1 << 26

@@ -26,10 +26,11 @@ from qcompiler.runtime.manifest import (
     Refusal,
     TensorInfo,
 )
-from qcompiler.runtime.mapping import CHECKSUM_BYTES, MappedFile, checksum
+from qcompiler.runtime.mapping import CHECKSUM_BYTES, MappedFile, WatchedFile, checksum
 from qcompiler.runtime.memory import allocate
 from qcompiler.runtime.migration import from_format_1
 from qcompiler.runtime.program import DDR_ALIGNMENT, Count
+from qcompiler.runtime.sections import sections_of
 
 __all__ = [
     "FORMAT_VERSION",
@@ -62,8 +63,8 @@ class Blob(msgspec.Struct, frozen=True, eq=False):
     """Byte arrays, shared by all programs."""
     remainder: bytes | memoryview | None = None
     """A `.tflite` file with the nodes that run on the CPU."""
-    file: MappedFile | None = None
-    """What the constants and the remainder are views of, if the blob came from a path."""
+    file: MappedFile | WatchedFile | None = None
+    """What the constants are views of: the blob's own file, or that of a large model."""
 
     def check_unchanged(self) -> None:
         """Call this before reading constants or the remainder."""
@@ -74,7 +75,7 @@ class Blob(msgspec.Struct, frozen=True, eq=False):
 class _Index(msgspec.Struct, frozen=True):
     manifest: Manifest
     constants: list[tuple[Count, Count]]
-    """The offset and the size of each."""
+    """The offset and the size of each. They may overlap."""
     remainder: tuple[Count, Count] | None
 
 
@@ -85,7 +86,8 @@ def write_blob(blob: Blob, path: str | os.PathLike[str]) -> None:
 def blob_chunks(blob: Blob) -> Iterator[bytes | memoryview]:
     """Yield the bytes of a blob's file, without copying its constants."""
     blob.check_unchanged()
-    sections = [np.ascontiguousarray(c).reshape(-1).view(np.uint8).data for c in blob.constants]
+    arrays, ranges = sections_of(blob.constants)
+    sections = [array.data for array in arrays]
     if blob.remainder is not None:
         sections.append(memoryview(blob.remainder).cast("B"))
     body: list[bytes | memoryview] = []
@@ -96,6 +98,7 @@ def blob_chunks(blob: Blob) -> Iterator[bytes | memoryview]:
         spans.append((end + gap, len(section)))
         end += gap + len(section)
     remainder = None if blob.remainder is None else spans.pop()
+    spans = [(spans[section][0] + start, size) for section, start, size in ranges]
     index = msgspec.msgpack.encode(_Index(blob.manifest, spans, remainder), enc_hook=_plain)
     header = _HEADER.pack(MAGIC, FORMAT_VERSION, end + len(index) + CHECKSUM_BYTES, end)
     digest = xxhash.xxh3_64()

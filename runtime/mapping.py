@@ -1,4 +1,4 @@
-"""A blob's file in memory, which another program may write over while it is in use."""
+"""A file in memory, which another program may write over while it is in use."""
 
 import mmap
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from qcompiler.errors import BlobError
+from qcompiler.errors import BlobError, ModelError
 from qcompiler.qhpi import Array
 
 CHECKSUM_BYTES = 8
@@ -44,6 +44,26 @@ class MappedFile:
                 f"{self._path} has been written over since it was loaded: load it again"
             )
         self._status = status
+
+
+class WatchedFile:
+    """A model's file, whose weights a context maps rather than copies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._current_stamp()
+
+    def check_unchanged(self) -> None:
+        if self._current_stamp() != self._stamp:
+            raise ModelError(
+                f"{self._path} has been written over since it was compiled: compile it again"
+            )
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 def checksum(data: Array) -> bytes:

@@ -1,33 +1,103 @@
-"""Packs the constants of placed programs into one list for a blob, each stored once."""
+"""Packs the constants of placed programs into one list for a blob, so that each is stored once.
 
+Programs may cut one weight into different tiles. Tiles are therefore compared in granules, of 32
+rows or of one group of channels, and those that share some become ranges of one array.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
 import xxhash
 from msgspec.structs import replace
 
 from qcompiler.passes.htp.placement.builder import Placed
 from qcompiler.passes.qhpi.kernels.tensors import packed
-from qcompiler.qhpi import Array
-from qcompiler.runtime.program import Memory, Program
+from qcompiler.qhpi import AnyLayout, Array, chunked_layout
+from qcompiler.qhpi.layouts import is_flat
+from qcompiler.runtime.program import DDR_ALIGNMENT, Memory, Program
+from qcompiler.runtime.sections import joined
+
+_GRANULE_ROWS = 32
+_LEAST_GRANULE_BYTES = 512
+
+_Tile = tuple[bytes, ...]
+"""The digests of a tile's granules."""
 
 
 class Emitter:
     def __init__(self) -> None:
-        self.constants: list[Array] = []
-        self._positions: dict[bytes, int] = {}
+        self._positions: dict[_Tile, int] = {}
+        self._granules: dict[bytes, Array] = {}
+        self._next: dict[bytes, bytes] = {}
+        self._previous: dict[bytes, bytes] = {}
+        self._apart: dict[_Tile, Array] = {}
+        """The tiles that can be no range, as their granules have other neighbours elsewhere."""
 
     def emit(self, placed: Placed) -> Program:
         program, buffers = placed.program, []
         for buffer in program.buffers:
             if buffer.memory == Memory.CONSTANT:
                 layout = program.formats[buffer.format].any_layout
-                position = self._store(packed(placed.constants[buffer.offset], layout))
-                buffer = replace(buffer, offset=position)
+                buffer = replace(
+                    buffer, offset=self._store(placed.constants[buffer.offset], layout)
+                )
             buffers.append(buffer)
         return replace(program, buffers=buffers)
 
-    def _store(self, data: Array) -> int:
-        position = self._positions.setdefault(
-            xxhash.xxh3_128_digest(data.data), len(self.constants)
-        )
-        if position == len(self.constants):
-            self.constants.append(data)
-        return position
+    def constants(self) -> list[Array]:
+        """Return what the buffers count, once every program is emitted."""
+        places: dict[bytes, tuple[Array, int, int]] = {}
+        for head in [digest for digest in self._granules if digest not in self._previous]:
+            chain = list(self._chain(head))
+            pieces = [self._granules.pop(digest) for digest in chain]
+            whole, borders = joined(pieces), accumulate((p.size for p in pieces), initial=0)
+            places |= {d: (whole, *span) for d, span in zip(chain, pairwise(borders), strict=True)}
+
+        def data(tile: _Tile) -> Array:
+            if tile in self._apart:
+                return self._apart[tile]
+            if tile[0] not in places:  # Tiles that follow each other in a circle.
+                return np.concatenate([self._granules[digest] for digest in tile])
+            whole, start, _ = places[tile[0]]
+            return whole[start : places[tile[-1]][2]]
+
+        return list(map(data, self._positions))
+
+    def _store(self, values: Array, layout: AnyLayout) -> int:
+        data = packed(values, layout)
+        step = _granule_bytes(values, layout, data.size)
+        pieces = [data[at : at + step] for at in range(0, data.size, step)] or [data]
+        tile = tuple([xxhash.xxh3_128_digest(piece.data) for piece in pieces])
+        if tile not in self._positions:
+            self._positions[tile] = len(self._positions)
+            if self._link(tile):
+                for digest, piece in zip(tile, pieces, strict=True):
+                    self._granules.setdefault(digest, piece)
+            else:
+                self._apart[tile] = data
+        return self._positions[tile]
+
+    def _link(self, tile: Sequence[bytes]) -> bool:
+        pairs = list(pairwise(tile))
+        agrees = all(self._next.get(a, b) == b and self._previous.get(b, a) == a for a, b in pairs)
+        if not agrees or len(set(tile)) < len(tile):
+            return False
+        self._next.update(pairs)
+        self._previous.update((b, a) for a, b in pairs)
+        return True
+
+    def _chain(self, digest: bytes | None) -> Iterator[bytes]:
+        while digest:
+            yield digest
+            digest = self._next.get(digest)
+
+
+def _granule_bytes(values: Array, layout: AnyLayout, nbytes: int) -> int:
+    if is_flat(layout):
+        size = _GRANULE_ROWS * values.shape[-1] * values.itemsize if values.ndim else 0
+    else:
+        chunked = chunked_layout(layout)
+        size = nbytes // max(chunked.grid(values.shape)[chunked.table_order[0]], 1)
+    is_useful = size >= _LEAST_GRANULE_BYTES and size % DDR_ALIGNMENT == 0
+    return size if is_useful else max(nbytes, 1)

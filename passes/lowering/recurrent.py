@@ -63,8 +63,10 @@ def _shapes(node: Node) -> list[Shape]:
         **dict.fromkeys(_WEIGHTS, cells * depth),
         **dict.fromkeys(_RECURRENT, recurrent),
         **dict.fromkeys((*_BIAS, *_PEEPHOLE, *_NORM), cells),
-        **{_PROJECTION: width * cells, _PROJECTION_BIAS: width},
-        **{_OUTPUT_STATE: batch * width, _CELL_STATE: batch * cells},
+        _PROJECTION: width * cells,
+        _PROJECTION_BIAS: width,
+        _OUTPUT_STATE: batch * width,
+        _CELL_STATE: batch * cells,
     }
     for at, count in counts.items():
         own = node.optional_input(at)

@@ -1,12 +1,16 @@
 """Runs the pipeline for some options, and wraps what it gives in a blob."""
 
 import gc
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+from msgspec.structs import replace
 
 from qcompiler.compiling.options import CompileOptions, Hooks
+from qcompiler.files import user_path
+from qcompiler.limits import MAX_COPIED_BYTES
 from qcompiler.litert.inputs import check_free_dimensions, shapes_by_subgraph
 from qcompiler.passes.describe import describe_graph
 from qcompiler.passes.dump import Dumper
@@ -14,11 +18,12 @@ from qcompiler.passes.lowering.claims import lowering_for, needs_litert_shapes
 from qcompiler.passes.pipeline import Compiled, Pipeline
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl.inline import COMPOSITE
-from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Entry, Graph, Manifest, needs_litert, partition_name
+from qcompiler.runtime.mapping import WatchedFile
 from qcompiler.runtime.program import Launch
+from qcompiler.runtime.sections import Sections, is_borrowed, sections_of
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import Model
 from qcompiler.version import __version__
@@ -53,9 +58,9 @@ def compile_file(
     """Compile a model into a blob that holds its CPU nodes too."""
     model = read_resized(source, options, registry)
     blob, compiled = compile_records(model, name, options, registry, hooks)
-    constants = _detached(blob.constants)
+    blob = _detached(blob, source)
     if not any(map(needs_litert, blob.manifest.graphs)):
-        return Blob(blob.manifest, constants)
+        return blob
     from qcompiler.litert.remainder import Partition, write_remainder
 
     steps: dict[int, list[Partition | int]] = {}
@@ -69,7 +74,7 @@ def compile_file(
             step = Partition(partition_name(graph.index, number), nodes, inputs, outputs)
             timed.append((epochs[nodes[0]], step))
         steps[graph.index] = [step for _, step in sorted(timed, key=lambda pair: pair[0])]
-    return Blob(blob.manifest, constants, write_remainder(source, model, steps))
+    return replace(blob, remainder=write_remainder(source, model, steps))
 
 
 def compile_records(
@@ -142,17 +147,16 @@ def read_resized(source: ModelSource, options: CompileOptions, registry: Registr
     return model
 
 
-def _detached(constants: Sequence[Array]) -> list[Array]:
-    """Copy the constants that still lie in the model's file, which may be written over."""
-    return [data if _owner(data).flags.owndata else _frozen_copy(data) for data in constants]
-
-
-def _owner(array: Array) -> Array:
-    return _owner(array.base) if isinstance(array.base, np.ndarray) else array
-
-
-def _frozen_copy(data: Array) -> Array:
-    return np.frombuffer(data.tobytes(), np.uint8)
+def _detached(blob: Blob, source: ModelSource) -> Blob:
+    """Copy the constants that lie in the model, which may be written over, unless they are many."""
+    arrays, ranges = sections_of(blob.constants)
+    if sum(array.size for array in arrays if is_borrowed(array)) > MAX_COPIED_BYTES:
+        if isinstance(source, bytes):
+            return blob
+        if isinstance(source, str | os.PathLike):
+            return replace(blob, file=WatchedFile(user_path(source)))
+    arrays = [np.frombuffer(a.tobytes(), np.uint8) if is_borrowed(a) else a for a in arrays]
+    return replace(blob, constants=Sections(arrays, ranges).constants())
 
 
 def _needed_packages(graphs: list[Graph], registry: Registry) -> dict[str, str]:

@@ -8,8 +8,7 @@ import pytest
 
 from qcompiler.errors import PackageError
 from qcompiler.ops.arithmetic.requantize import scaling_table
-from qcompiler.ops.convolution import im2col
-from qcompiler.ops.convolution import dot
+from qcompiler.ops.convolution import dot, im2col
 from qcompiler.ops.convolution import kernels as conv_kernels
 from qcompiler.ops.convolution.kernels import SUMS, WEIGHT_TYPES, Form
 from qcompiler.ops.windows.geometry import Axis
