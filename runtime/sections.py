@@ -26,7 +26,7 @@ def sections_of(constants: Sequence[Array]) -> Sections:
     """Merge the constants that overlap in memory."""
     flat = [np.ascontiguousarray(constant).reshape(-1).view(np.uint8) for constant in constants]
     addresses = [array.ctypes.data for array in flat]
-    leaders, sizes, leader = [0] * len(flat), {}, -1
+    leaders, sizes, leader = [0] * len(flat), dict[int, int](), -1
     for at in sorted(range(len(flat)), key=addresses.__getitem__):
         start = addresses[at] - addresses[leader]
         if leader < 0 or start >= sizes[leader] or start % DDR_ALIGNMENT:

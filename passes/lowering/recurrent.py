@@ -201,7 +201,7 @@ def _gate_multipliers(node: Node, positions: Sequence[int], scale: float) -> Arr
     weights = np.array([t.scale if t else 0 for t in _of_gates(node, positions)], np.float32)
     has_norm = node.optional_input(_NORM[0])
     steps = [node.intermediates[at].scale if has_norm else 2**-12 for at in _INTERMEDIATE]
-    return np.asarray(weights * np.float32(scale) / np.float32(steps[: len(weights)]))
+    return np.asarray(weights * np.float32(scale) / np.array(steps[: len(weights)], np.float32))
 
 
 def _settings(node: Node) -> list[float]:
@@ -211,7 +211,7 @@ def _settings(node: Node) -> list[float]:
     if node.output.type in FLOATS:
         return [*first, *clips, *[0] * 5]
     (output, cell), hidden = _states(node), node.intermediates[4]
-    clips = np.minimum(clips / np.float32([cell.scale, node.output.scale]), (32767, 127))
+    clips = np.minimum(clips / np.array([cell.scale, node.output.scale], "f4"), (32767, 127))
     bits, projection = -round(math.log2(cell.scale)), node.optional_input(_PROJECTION)
     product = np.float32(projection.scale if projection else 0) * np.float32(hidden.scale)
     return [

@@ -39,7 +39,7 @@ def _q(real: float, bits: int = 15) -> int:
 
 
 def _product(a: Array | int, b: Array | int) -> Array:
-    return np.asarray((a * b + 2**14) >> 15)
+    return np.asarray((np.multiply(a, b) + 2**14) >> 15)
 
 
 def _decay(bits: int) -> Array:

@@ -7,7 +7,7 @@ floats, a FLOAT32 bias. A product too large for TCM is a chain: every op but the
 sums, of the type in `SUMS`, and every op but the first adds those before it.
 
 `settings` is (form, rounding). For narrow weights (bits, depth) follow: they are then signed
-integers, packed along the depth into QINT8, and the table of floats has their scales below the bias.
+integers, packed along the depth into QINT8, and a table of floats has their scales as a second row.
 """
 
 import math

@@ -5,7 +5,7 @@
     q::QNN_Conv3d           x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_TransposeConv3d  x, weights (O, D, H, W, I), bias, clamp, window, [scales]
     q::QNN_FullyConnected   x (..., I), weights (1, 1, O, I), bias, clamp, [scales]
-    q::QNN_MatMul           x (..., M, K), y (..., K, N), of one rank, whose batches broadcast, [scales]
+    q::QNN_MatMul           x (..., M, K), y (..., K, N), [scales]. Batches of one rank broadcast
 
 x        QUINT8, QINT16, FLOAT16 or FLOAT32, with its channels last. The result has its type.
 weights  Of x's type, or QINT8 for any quantized x. With fewer channels than x, they are grouped.
