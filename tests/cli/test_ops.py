@@ -23,7 +23,7 @@ def test_the_htp_has_the_delegates_list_but_for_the_known_gaps(capsys):
     ops = {entry["op"]: entry for entry in json.loads(printed(capsys, "--json"))["ops"]}
     gaps = {op for op in DELEGATE_OPS if "htp" not in ops[op]["backends"]}
     assert len(DELEGATE_OPS) == 98
-    assert gaps == {"L2_POOL_2D", "REDUCE_PROD", "ROUND", "LSTM", "SEGMENT_SUM"}
+    assert gaps == {"L2_POOL_2D", "REDUCE_PROD", "ROUND", "SEGMENT_SUM"}
     assert ops["SEGMENT_SUM"]["folds"]  # The delegate takes it with constant operands only.
 
 

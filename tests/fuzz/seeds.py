@@ -7,6 +7,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tests.support import mixed, movement
 from tests.support.elementwise import TESTS, Elementwise
+from tests.support.lstm import lstm_model
 from tests.support.products import KINDS, blockwise_model, product_model
 
 TYPES = ("int8", "uint8", "int16", "float32")
@@ -146,6 +147,8 @@ def _indexed():
     yield _single("EMBEDDING_LOOKUP", "float32", ids[:, 0], [[1.0, 2.0]] * 9)
     yield _single("ONE_HOT", "float32", ids, 7, 1.0, 0.0, axis=-1)
     yield _single("SCATTER_ND", "float32", ids, (3, 4), [9, 4])
+    yield _single("DYNAMIC_UPDATE_SLICE", "int8", (4, 5), (2, 3), [1, 1])
+    yield "UNIDIRECTIONAL_SEQUENCE_LSTM", lstm_model("int8", norm=True, projection=3)
     m = Elementwise("float32")
     results = [m.tensor(), m.tensor(None, "int32")]
     yield "TOPK_V2", m.build(m.op("TOPK_V2", [m.variable(2, 9), m.constant(3)], results))
