@@ -69,7 +69,7 @@ def spelled_norms(nodes: Sequence[Node]) -> dict[Node, SpelledNorm]:
     found: dict[Node, SpelledNorm] = {}
     for node in sums:
         source = node.input(0)
-        if (square := producers.get(source)) and square.op in ("SQUARE", "MUL", "POW"):
+        if (square := producers.get(source)) and square.op in ("SQUARE", "MUL"):
             sources = [square.input(0), source]
         else:
             sources = [source]
@@ -153,7 +153,8 @@ class _Algebra:
             case "SQUARE" | "SQRT" | "RSQRT", [dict(a)]:
                 return self._power(a, {"SQUARE": 2, "SQRT": 0.5, "RSQRT": -0.5}[node.op])
             case "POW", [dict(a), dict(b)] if b.keys() == {_ONE} and b[_ONE].size == 1:
-                return self._power(a, b[_ONE].item())
+                # A square by POW is stored, and saturates, as on Qualcomm's emulator.
+                return None if b[_ONE].item() == 2 else self._power(a, b[_ONE].item())
         return None
 
     def _is_whole(self, tensor: Tensor) -> bool:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
+from functools import partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, (metavar, text) in _OWN_VALUES.items():
         add(f"--{name}", metavar=metavar, help=text)
     add("--strict", action="store_true", help="make any fallback to the CPU an error")
-    add("--cpu_kernels", choices=CPU_KERNELS, default="reference", help="LiteRT's, for CPU nodes")
+    add("--cpu_kernels", choices=CPU_KERNELS, default="auto", help="LiteRT's, for CPU nodes")
     return parser
 
 
@@ -119,14 +121,18 @@ def _run(arguments: argparse.Namespace) -> None:
     print(f"Total number of inferences: [{len(inferences)}]")
     print(f"Backend: [{arguments.backend[0] if arguments.backend else 'cpu'}]")
     make_folder(arguments.output)
+    allocate = methodcaller("allocate_tensors")
+    open_model = partial(
+        open_interpreter, arguments.model, arguments.cpu_kernels, allocate=allocate
+    )
     if not arguments.backend:
         with _litert_errors():
-            interpreter = open_interpreter(arguments.model, arguments.cpu_kernels)
+            interpreter = open_model()
             return _infer(interpreter, model.subgraphs[0], inferences, arguments)
     if options.profiling:
         make_folder(profile.parent)
     with QnnDelegate(options) as delegate, delegate.original_errors():
-        interpreter = open_interpreter(arguments.model, arguments.cpu_kernels, [delegate])
+        interpreter = open_model([delegate])
         if summary := delegate.summary:
             print(replace(summary, model=Path(arguments.model).name))
         _infer(interpreter, model.subgraphs[0], inferences, arguments)
@@ -150,7 +156,6 @@ def _infer(
 ) -> None:
     from tqdm import tqdm
 
-    interpreter.allocate_tensors()
     paths = result_paths([tensor.name for tensor in main.outputs])
     for number, files in enumerate(tqdm(inferences, unit="inference", leave=False, disable=None)):
         for tensor, file in zip(main.inputs, files, strict=True):

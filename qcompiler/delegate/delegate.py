@@ -20,6 +20,7 @@ from qcompiler.delegate.profiler import Profiler
 from qcompiler.delegate.subgraph import DelegateData, QnnSubgraph
 from qcompiler.errors import ExecutionError
 from qcompiler.litert.bridge import Delegate
+from qcompiler.litert.corrections import correct_kernels
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.report.summary import Summary, summarize
 from qcompiler.running.packages import DeferredRegistry, registry_of
@@ -147,6 +148,7 @@ class QnnDelegate(Delegate):
         whole = earlier.plan if earlier and is_next else self._plan(graph, is_first=index == 0)
         compiled = next((g for g in whole.blob.manifest.graphs if g.index == index), None)
         chosen = [] if compiled is None else self._choose(graph, compiled, whole.node_ids[index])
+        correct_kernels(graph, sorted({*graph.node_indices()} - {*chosen}))
         positions = {node: at for at, node in enumerate(whole.node_ids[index])}
         taken = frozenset(positions[node] for node in chosen)
         self._applying[thread] = _Applying(whole, compiled, taken)

@@ -172,14 +172,14 @@ def _free(_context: int, handle: int) -> None:
         delegate._guard(None, kernel.free)
 
 
-def _forever(callback: Any) -> Any:
+def forever(callback: Any) -> Any:
     """Keep a callback alive past this module, since an interpreter may be freed later still."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(callback))
     return callback
 
 
-_APPLY = _forever(structs.StatusFunction(apply_delegate))
-_INIT = _forever(structs.InitFunction(_init))
-_PREPARE = _forever(structs.StatusFunction(_prepare))
-_INVOKE = _forever(structs.StatusFunction(_invoke))
-_FREE = _forever(structs.FreeFunction(_free))
+_APPLY = forever(structs.StatusFunction(apply_delegate))
+_INIT = forever(structs.InitFunction(_init))
+_PREPARE = forever(structs.StatusFunction(_prepare))
+_INVOKE = forever(structs.StatusFunction(_invoke))
+_FREE = forever(structs.FreeFunction(_free))

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from qcompiler.errors import BlobError, ExecutionError, ModelError
 from qcompiler.litert.bridge import Delegate
+from qcompiler.litert.corrections import correct_kernels
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.litert.interpreter import Kernels, open_interpreter, read_tensor
 from qcompiler.qhpi import Array
@@ -23,19 +26,24 @@ class Host:
     def __init__(self, remainder: bytes, graphs: Sequence[Graph], kernels: Kernels) -> None:
         _check(remainder, graphs)
         self._delegate = _PartitionOps(graphs)
-        with self._delegate.original_errors():
-            self._interpreter = open_interpreter(remainder, kernels, [self._delegate])
+        self._open = partial(open_interpreter, remainder, kernels, [self._delegate])
+        self._interpreter: Any = None
         self._allocated: set[int] = set()
 
     def run(self, graph: Graph, inputs: Sequence[Array], partition: RunPartition) -> list[Array]:
-        wrapper = self._interpreter._interpreter  # Only this takes a subgraph's index.
+        def allocate(interpreter: Any) -> None:
+            interpreter._interpreter.AllocateTensors(graph.index)
+
         # Lent for one run: kernels outlive their owner's last reference, and would keep it.
         self._delegate.run_partition = partition
         try:
             with self._delegate.original_errors():
-                if graph.index not in self._allocated:
-                    wrapper.AllocateTensors(graph.index)
-                    self._allocated.add(graph.index)
+                if self._interpreter is None:
+                    self._interpreter = self._open(allocate=allocate)
+                elif graph.index not in self._allocated:
+                    allocate(self._interpreter)
+                self._allocated.add(graph.index)
+                wrapper = self._interpreter._interpreter  # Only this takes a subgraph's index.
                 for index, array in zip(graph.inputs, inputs, strict=True):
                     if array.size:
                         wrapper.SetTensor(index, np.asarray(array, order="C"), graph.index)
@@ -88,6 +96,7 @@ class _PartitionOps(Delegate):
         }
 
     def choose_nodes(self, graph: LiveGraph) -> list[int]:
+        correct_kernels(graph, graph.node_indices())
         return [node for node in graph.node_indices() if graph.op_name(node) in self._partitions]
 
     def create_kernel(self, graph: LiveGraph, params: DelegateParams) -> "_Kernel":

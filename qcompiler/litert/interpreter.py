@@ -1,7 +1,7 @@
 """Opening a model in LiteRT, in this process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,10 +11,12 @@ from qcompiler.errors import OptionError
 from qcompiler.files import user_path
 from qcompiler.tflite.reader import ModelSource, read_model
 
-Kernels = Literal["reference", "optimized", "default"]
-"""`default` is what LiteRT uses unless told otherwise: the optimized kernels and XNNPACK."""
+Kernels = Literal["auto", "reference", "optimized", "default"]
+"""`default` is what LiteRT uses unless told otherwise: the optimized kernels and XNNPACK. `auto`
+is the same, but for the reference's kernels on integer nodes, with their faults corrected."""
 
 _RESOLVERS = {
+    "auto": "BUILTIN",  # Unlike AUTO, it keeps XNNPACK when every tensor is preserved.
     "reference": "BUILTIN_REF",
     "optimized": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
     "default": "AUTO",
@@ -32,12 +34,33 @@ def open_interpreter(
     delegates: Sequence[object] = (),
     *,
     preserve_tensors: bool = False,
+    allocate: Callable[[Any], object] = lambda _: None,
 ) -> Any:
-    """Return an `Interpreter`, also for the old files whose bias axis LiteRT itself refuses."""
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+    """Return an `Interpreter`, also for the old files whose bias axis LiteRT itself refuses.
+
+    `allocate` is given it, to allocate its tensors. If XNNPACK takes a node and then fails on it,
+    `auto` does without XNNPACK.
+    """
+    from qcompiler.litert.kernels import KernelChoice
 
     if kernels not in _RESOLVERS:
         raise OptionError(f"kernels is {kernels!r}; choose from {', '.join(_RESOLVERS)}")
+    if kernels == "auto" and not any(isinstance(each, KernelChoice) for each in delegates):
+        delegates = [*delegates, KernelChoice()]
+    interpreter = _opened(model, kernels, delegates, preserve_tensors)
+    try:
+        allocate(interpreter)
+    except RuntimeError:
+        if kernels != "auto":
+            raise
+        allocate(interpreter := _opened(model, "optimized", delegates, preserve_tensors))
+    return interpreter
+
+
+def _opened(
+    model: ModelSource, kernels: Kernels, delegates: Sequence[object], preserve_tensors: bool
+) -> Any:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     def open_(source: str | bytes) -> Any:
         return Interpreter(

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import InputError, OptionError
+from qcompiler.litert import structs
 from qcompiler.litert.child import call_in_child
+from qcompiler.litert.corrections import Call, Correction, address_of, recorded_corrections, wrapped
+from qcompiler.litert.graph import LiveGraph
 from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
 from qcompiler.litert.interpreter import Kernels, open_interpreter, path_or_bytes, read_tensor
+from qcompiler.litert.kernels import UNPACKING_OPS, KernelChoice, Visitor, hide_from_xnnpack
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import DTYPES, Model, Shape, Subgraph
 
@@ -24,6 +28,8 @@ class OracleResult:
     """In the subgraph's order."""
     tensors: dict[int, NDArray[Any]]
     """Every input and computed tensor by index, if they were asked for."""
+    corrections: dict[int, Correction] = field(default_factory=dict)
+    """The tensors in which `auto` corrected a fault of LiteRT's kernel."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class _Job:
     calls: list[dict[int, NDArray[Any]]]
     outputs: list[int]
     tensors: list[int]
+    substitutes: Mapping[int, NDArray[Any]]
 
 
 def run_oracle(
@@ -45,8 +52,13 @@ def run_oracle(
     all_tensors: bool = False,
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
+    substitutes: Mapping[int, NDArray[Any]] | None = None,
 ) -> OracleResult:
-    """Run the main subgraph, or a signature's, once. Inputs go in its order, or by name."""
+    """Run the main subgraph, or a signature's, once. Inputs go in its order, or by name.
+
+    Later nodes read `substitutes` in place of the tensors with those indices. The result still
+    has LiteRT's own values for them.
+    """
     return run_oracle_calls(
         model,
         [inputs],
@@ -54,6 +66,7 @@ def run_oracle(
         all_tensors=all_tensors,
         input_shapes=input_shapes,
         signature=signature,
+        substitutes=substitutes,
     )[0]
 
 
@@ -65,6 +78,7 @@ def run_oracle_calls(
     all_tensors: bool = False,
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
+    substitutes: Mapping[int, NDArray[Any]] | None = None,
 ) -> list[OracleResult]:
     """Run each set of inputs in turn on one interpreter, so that a model's state carries over."""
     subgraph, aliases = _entry_point(read_model(model), signature)
@@ -76,6 +90,7 @@ def run_oracle_calls(
         [_inputs_by_tensor(subgraph, inputs, aliases) for inputs in calls],
         [tensor.index for tensor in subgraph.outputs],
         _activations(subgraph) if all_tensors else [],
+        substitutes or {},
     )
     return call_in_child(_run, job)
 
@@ -109,23 +124,70 @@ def _activations(subgraph: Subgraph) -> list[int]:
     return [tensor.index for tensor in tensors if tensor.type in DTYPES and tensor.type != "INT4"]
 
 
+# The child runs one job at a time, and a kernel's wrapper outlives it.
+_substitutes: dict[int, NDArray[Any]] = {}
+_replaced: dict[int, NDArray[Any]] = {}
+
+
+def _substitute(call: Call) -> int:
+    status = call.invoke()
+    for index in _substitutes.keys() & structs.ints(call.node.outputs):
+        own, given = call.graph.array(index), _substitutes[index]
+        _replaced[index] = own.copy()
+        np.copyto(own, given, where=~np.ma.getmaskarray(given))
+    return status
+
+
+def _open(job: _Job) -> tuple[Any, int | None]:
+    """Return an interpreter, and the address of the job's subgraph if kernels may be corrected."""
+    found = []
+
+    def prepare(graph: LiveGraph) -> None:
+        if graph.subgraph_index() != job.subgraph:
+            return
+        found.append(graph.address)
+        for index in graph.node_indices():
+            node, kernel = graph.node_and_registration(index)
+            if job.substitutes.keys() & structs.ints(node.outputs):
+                kernel.invoke = wrapped(_substitute, address_of(kernel.invoke))
+                hide_from_xnnpack(kernel)
+            elif job.tensors and graph.op_name(index) in UNPACKING_OPS:
+                hide_from_xnnpack(kernel)  # It would keep the unpacked weights to itself.
+
+    def allocate(interpreter: Any) -> None:
+        wrapper = interpreter._interpreter
+        for index, shape in job.shapes.items():
+            wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, job.subgraph)
+        wrapper.AllocateTensors(job.subgraph)
+
+    delegates: list[Visitor] = [KernelChoice()] if job.kernels == "auto" else []
+    delegates += [Visitor(prepare)] if delegates or job.substitutes else []
+    opened = open_interpreter(
+        job.model, job.kernels, delegates, preserve_tensors=bool(job.tensors), allocate=allocate
+    )
+    return opened, found[-1] if found else None
+
+
 def _run(job: _Job) -> list[OracleResult]:
-    interpreter = open_interpreter(job.model, job.kernels, preserve_tensors=bool(job.tensors))
-    # Only the wrapper underneath takes a subgraph's index.
-    wrapper = interpreter._interpreter
-    for index, shape in job.shapes.items():
-        wrapper.ResizeInputTensor(index, np.array(shape, np.int32), False, job.subgraph)
-    wrapper.AllocateTensors(job.subgraph)
+    interpreter, address = _open(job)
+    wrapper = interpreter._interpreter  # Only this takes a subgraph's index.
+    _substitutes.clear()
+    _substitutes.update(job.substitutes)
+
+    def read(index: int) -> NDArray[Any]:
+        return _replaced[index] if index in _replaced else read_tensor(wrapper, index, job.subgraph)
 
     results = []
     for inputs in job.calls:
         for index, array in inputs.items():
             wrapper.SetTensor(index, array, job.subgraph)
-        wrapper.Invoke(job.subgraph)
+        _replaced.clear()
+        with recorded_corrections() as record:
+            wrapper.Invoke(job.subgraph)
         tensors = {}
         for index in job.tensors:
             with contextlib.suppress(ValueError):  # A loop's unused results are given no memory.
-                tensors[index] = read_tensor(wrapper, index, job.subgraph)
-        outputs = [read_tensor(wrapper, index, job.subgraph) for index in job.outputs]
-        results.append(OracleResult(outputs, tensors))
+                tensors[index] = read(index)
+        corrections = {index: made for (graph, index), made in record.items() if graph == address}
+        results.append(OracleResult([*map(read, job.outputs)], tensors, corrections))
     return results

@@ -257,7 +257,12 @@ def int_array(values: Sequence[int]) -> "ctypes.Array[c_int]":
 
 def owned_int_array(values: Sequence[int]) -> int:
     """Return the address of a TfLiteIntArray for LiteRT to keep and free."""
-    array = int_array(values)
-    address: int = _malloc(ctypes.sizeof(array))
-    ctypes.memmove(address, array, ctypes.sizeof(array))
+    return owned_array(bytes(int_array(values))[4:])
+
+
+def owned_array(items: bytes) -> int:
+    """The same for the bytes of any items, ints or floats."""
+    content = bytes(c_int(len(items) // 4)) + items
+    address: int = _malloc(len(content))
+    ctypes.memmove(address, content, len(content))
     return address

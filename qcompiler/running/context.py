@@ -106,14 +106,14 @@ class Context:
         threads: int | None = None,
         checked: bool = False,
         seed: int = 0,
-        cpu_kernels: str = "reference",
+        cpu_kernels: str = "auto",
     ) -> list[Array]:
         """Run on arrays in input order, or by name, and return new arrays in output order.
 
         `threads` are the host's, all of them by default; results do not depend on them. `checked`
         poisons free memory, checks every access against the plan, and takes the tasks in a random
         legal order, from `seed`. `cpu_kernels` are LiteRT's for the nodes that fall back:
-        reference, optimized or default.
+        reference, optimized, default, or auto: reference for integers and default for the rest.
         """
         graph, arrays = self._arranged(inputs, signature)
         count = _CORES if threads is None else threads

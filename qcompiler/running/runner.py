@@ -18,14 +18,14 @@ from qcompiler.runtime.memory import Workspace
 if TYPE_CHECKING:
     from qcompiler.litert.host import Host
 
-CPU_KERNELS = ("reference", "optimized", "default")
+CPU_KERNELS = ("auto", "reference", "optimized", "default")
 
 
 class RunOptions(NamedTuple):
     threads: int = 1
     checked: bool = False
     seed: int = 0
-    cpu_kernels: str = "reference"
+    cpu_kernels: str = "auto"
 
 
 class Runner:

@@ -8,6 +8,7 @@ import numpy as np
 
 from qcompiler.errors import UnsupportedError
 from qcompiler.litert.child import LiteRTError
+from qcompiler.litert.corrections import Correction
 from qcompiler.litert.oracle import run_oracle
 from qcompiler.qhpi import Array
 from qcompiler.running.inner import InnerTensor
@@ -19,9 +20,14 @@ from qcompiler.tflite.writer import write_model
 
 class Reference(NamedTuple):
     tensors: Mapping[int, Array]
-    """From the reference kernels, by index. The results of nodes that LiteRT lacks are absent."""
+    """From the `auto` kernels, by index. The results of nodes that LiteRT lacks are absent."""
+    constants: Mapping[int, Array]
+    corrections: Mapping[int, Correction]
     default_outputs: Mapping[int, Array] | None
     """From the kernels that LiteRT uses unless told otherwise, if they can run the model."""
+
+    def values(self, index: int) -> Array | None:
+        return self.tensors.get(index, self.constants.get(index))
 
 
 def ask_litert(
@@ -30,8 +36,9 @@ def ask_litert(
     signature: str | None,
     inputs: Sequence[Array],
     ours: Sequence[InnerTensor],
+    substitutes: Mapping[int, Array],
 ) -> Reference:
-    """Where LiteRT lacks a custom op, it goes on from our results for that node."""
+    """LiteRT goes on from `substitutes`, and from our results for a custom op that it lacks."""
     model = read_model(source)
     subgraph = model.subgraphs[graph.index]
     for tensor, values in zip(subgraph.inputs, inputs, strict=True):
@@ -44,7 +51,13 @@ def ask_litert(
         shapes = {position: values.shape for position, values in enumerate(given)}
         try:
             result = run_oracle(
-                cut, given, all_tensors=True, input_shapes=shapes, signature=signature
+                cut,
+                given,
+                kernels="auto",
+                all_tensors=True,
+                input_shapes=shapes,
+                signature=signature,
+                substitutes=substitutes,
             )
             break
         except LiteRTError as error:
@@ -58,13 +71,27 @@ def ask_litert(
         cut = write_model(model)
     tensors = result.tensors | dict(zip(graph.outputs, result.outputs, strict=True))
     tensors = {index: values for index, values in tensors.items() if index not in lent}
+    constants = {t.index: t.data for t in subgraph.tensors if t.data is not None}
+    reference = Reference(tensors, constants, result.corrections, {})
+    if all(values.dtype.kind == "f" for values in tensors.values()) and not any(
+        tensor.quantization for tensor in subgraph.tensors
+    ):
+        return reference  # These were the default kernels.
     try:
         default = run_oracle(
-            cut, given, kernels="default", input_shapes=shapes, signature=signature
+            cut,
+            given,
+            kernels="default",
+            input_shapes=shapes,
+            signature=signature,
+            substitutes={
+                i: v for i, v in substitutes.items() if not np.array_equal(v, tensors.get(i, v))
+            },
         )
     except LiteRTError:
-        return Reference(tensors, None)
-    return Reference(tensors, dict(zip(graph.outputs, default.outputs, strict=True)))
+        return reference._replace(default_outputs=None)
+    outputs = dict(zip(graph.outputs, default.outputs, strict=True))
+    return reference._replace(default_outputs=outputs)
 
 
 def _whole(node: Node, values: Array | None) -> Array:

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from qcompiler.qhpi import fp16
 from qcompiler.report.text import counted, printable, table
 from qcompiler.verifying.measure import Difference
-from qcompiler.verifying.result import Layer, Verification
+from qcompiler.verifying.result import Layer, RangeLoss, Remedy, Verification
 
-_FP16_MAX = 65504
 _FLOAT32_ROUNDING_DB = 100
 _NOTABLE_SATURATION = 0.01
 _NEIGHBOURS = 3
@@ -26,7 +26,7 @@ _WORDS = {
 
 def verification_text(result: Verification, every_layer: bool = False) -> str:
     inputs = "the given inputs" if result.seed is None else f"inputs from seed {result.seed}"
-    title = f"{result.model} on {result.target}, against LiteRT's reference kernels, on {inputs}"
+    title = f"{result.model} on {result.target}, against LiteRT, on {inputs}"
     heading = ("node", "op", "tensor", "type", "status", "error", "from clean inputs", "saturated")
     shown = result.layers if every_layer else _notable(result)
     rows = table([heading, *map(_row, shown)], "><<<<<<>", "  ")
@@ -36,9 +36,15 @@ def verification_text(result: Verification, every_layer: bool = False) -> str:
 def _notable(result: Verification) -> list[Layer]:
     """Choose the outputs, the tensors that a finding names, and what leads up to a fault."""
     compared = [layer for layer in result.layers if layer.accumulated]
-    chosen = {*result.outputs, _least_precise(result), _most_saturated(result)}
-    for layer in (result.first_difference, result.first_overflow):
-        if layer:
+    chosen = {
+        *result.outputs,
+        *(x for x in compared if x.wrong),
+        _least_precise(result),
+        _most_saturated(result),
+    }
+    loss = result.range_loss
+    for layer in (result.first_difference, loss and loss.layer, loss and loss.harmed):
+        if layer and layer in compared:
             at = compared.index(layer)
             chosen.update(compared[max(at - _NEIGHBOURS, 0) : at + 2])
     return [layer for layer in result.layers if layer in chosen]
@@ -70,11 +76,13 @@ def _full(error: Difference) -> str:
 
 
 def _named(layer: Layer) -> str:
-    return f"tensor {layer.tensor} {_short(layer.name)!r}, from node {layer.node} ({layer.op})"
+    link = "read by" if layer.status == "unchecked" else "from"
+    return f"tensor {layer.tensor} {_short(layer.name)!r}, {link} node {layer.node} ({layer.op})"
 
 
 def _least_precise(result: Verification) -> Layer | None:
-    errors = {x: x.isolated.snr_db for x in result.layers if x.isolated and x.isolated.differing}
+    values = [layer for layer in result.layers if layer.wrong is None]
+    errors = {x: x.isolated.snr_db for x in values if x.isolated and x.isolated.differing}
     return min(errors, key=errors.__getitem__, default=None)
 
 
@@ -89,43 +97,103 @@ def _findings(result: Verification) -> Iterator[str]:
     yield f"{counted(len(result.layers), 'tensor')}: {tally or 'none is computed'}."
     if (layer := result.first_difference) and layer.accumulated:
         yield f"First to differ: {_named(layer)}: {_full(layer.accumulated)}."
-        yield f"  {_diagnosis(layer, result.min_snr_db)}"
-    if layer := result.first_overflow:
-        count = counted(layer.overflows, "value")
-        yield f"First fp16 overflow: {_named(layer)}: {count} infinite or NaN."
-        yield f"  LiteRT's reach {layer.reference_peak:.6g} here, and fp16 ends at {_FP16_MAX}."
+        if layer != result.first_overflow:
+            yield f"  {_diagnosis(layer, result.min_snr_db)}"
+    if result.range_loss:
+        yield from _range_loss(result.range_loss)
+    yield from _indices(result)
     if (layer := _least_precise(result)) and layer.isolated:
         yield f"Least precise from clean inputs: {_named(layer)}: {layer.isolated.snr_db:.1f} dB."
     if layer := _most_saturated(result):
         yield f"Most saturated: {_named(layer)}: {layer.saturation:.1%} at the ends of its range."
     if lacking := sorted({layer.op for layer in result.layers if layer.status == "unchecked"}):
         yield f"Not checked: LiteRT lacks {', '.join(lacking)}, and went on from our results."
+    yield from _not_compared(result)
+    if result.ok and (layer := next((x for x in result.layers if x.at_risk), None)):
+        yield f"At risk: {_named(layer)} reaches {layer.reference_peak:,.6g}."
+        yield (
+            f"  It is right here, but Qualcomm's emulator loses values past {fp16.IEEE_MAX:,.0f} "
+            "in many ops, as in a norm that is spelled out."
+        )
     if result.default_kernels is None:
         yield "LiteRT's default kernels cannot run this model."
     for name, error in result.default_kernels or ():
         if error.snr_db < _FLOAT32_ROUNDING_DB:
             where = f"on {_short(name)!r}: {_full(error)}"
             yield f"LiteRT's default kernels differ from its own reference {where}."
+    if result.remedy:
+        yield _remedy(result.remedy)
     yield _verdict(result)
+
+
+def _range_loss(loss: RangeLoss) -> Iterator[str]:
+    count, extreme = counted(loss.count, "value"), f"{loss.extreme:,.6g}"
+    if loss.kind == "overflow":
+        yield f"First fp16 overflow: {_named(loss.layer)}: {count} saturated."
+        cause = f"LiteRT's reach {extreme} here, and fp16 saturates past {fp16.IEEE_MAX:,.0f}."
+    elif loss.kind == "underflow":
+        yield f"First fp16 underflow: {_named(loss.layer)}: {count} lost."
+        cause = f"LiteRT's go down to {extreme} here, and fp16 loses digits under 6.1e-05."
+    else:
+        yield f"An index or position held in fp16: {_named(loss.layer)}: {count} rounded."
+        cause = f"These whole numbers reach {extreme}, and fp16 has them all only up to 2,048."
+    is_own = loss.harmed.tensor == loss.layer.tensor
+    yield f"  {cause}" + ("" if is_own else f" That spoils {_named(loss.harmed)}.")
+
+
+def _indices(result: Verification) -> Iterator[str]:
+    if (layer := next((x for x in result.layers if x.wrong), None)) and layer.accumulated:
+        share = f"{layer.wrong:,} of {layer.accumulated.elements:,}"
+        yield f"Wrong indices or classes: {_named(layer)}: {share}, and not by a near tie."
+    if tied := [layer for layer in result.layers if layer.near_ties]:
+        count = counted(sum(layer.near_ties for layer in tied), "near tie")
+        yield f"{count} went the other way, first in {_named(tied[0])}."
+
+
+def _not_compared(result: Verification) -> Iterator[str]:
+    faults = {(x.op, x.litert_fault): x for x in reversed(result.layers) if x.litert_fault}
+    for layer in reversed(faults.values()):
+        yield f"LiteRT's fault, not qcompiler's: in {_named(layer)}, {layer.litert_fault}."
+    for layer in result.outputs:
+        if layer.overflows and not layer.fails:
+            yield f"Saturated in fp16: {counted(layer.overflows, 'value')} of {_named(layer)}."
+        if layer.reference_nans:
+            count = counted(layer.reference_nans, "NaN")
+            yield f"Not compared: {count} of LiteRT's own in {_named(layer)}."
+
+
+def _remedy(remedy: Remedy) -> str:
+    def flag(name: str, value: object) -> str:
+        option = "--" + name.replace("_", "-")
+        if value is False:
+            return f"no {option}"
+        return f"{option} {','.join(map(str, value)) if isinstance(value, list) else value}"
+
+    flags = " ".join(flag(*option) for option in remedy.options.items())
+    times = f"{remedy.latency_ms:.3g} ms, from {remedy.latency_before_ms:.3g}"
+    return f"Remedy, tried: with {flags} it matches, and takes {times}."
 
 
 def _diagnosis(layer: Layer, min_snr_db: float) -> str:
     if not layer.inexact:
         return "It must be exact: this is a fault of qcompiler, or of an op package."
+    if layer.wrong is not None:
+        return "An index is right or wrong, however near."
     if layer.isolated and layer.isolated.snr_db >= min_snr_db:
         return "From clean inputs it is close: the error comes from earlier layers."
-    if layer.op == "LOCAL_RESPONSE_NORMALIZATION":
-        return "LiteRT's reference drops a window's last channel, unlike its default kernel."
-    advice = f"skip_nodes (--skip-nodes {layer.node}) leaves it to the CPU"
-    return f"It differs from clean inputs too ({layer.inexact}): {advice}."
+    return f"It differs from clean inputs too ({layer.inexact})."
 
 
 def _verdict(result: Verification) -> str:
     if not result.ok:
         return "MISMATCH"
-    errors = [layer.accumulated.snr_db for layer in result.outputs if layer.accumulated]
+    errors = {x: x.accumulated.snr_db for x in result.outputs if x.accumulated}
     if not errors:
         return "OK, but no output was compared."
-    if (worst := min(errors)) == math.inf:
+    if (worst := min((errors[x] for x in errors if not x.near_ties), default=math.inf)) == math.inf:
+        if any(x.near_ties or x.litert_fault or x.reference_nans for x in result.layers) or any(
+            layer.overflows for layer in errors
+        ):
+            return "OK: the outputs equal LiteRT's, but for what is said above."
         return "OK: the outputs equal LiteRT's, bit for bit."
     return f"OK: the worst output has {worst:.1f} dB, and {result.min_snr_db:g} are needed."

@@ -1,24 +1,20 @@
 """`verify`: compile a model, run it beside LiteRT, and compare every tensor."""
 
-import os
-from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 from qcompiler.compiling.compiler import compile
+from qcompiler.compiling.origin import SourceModel
 from qcompiler.errors import InputError, OptionError
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.qhpi import Array
 from qcompiler.running.context import Context
-from qcompiler.running.inner import InnerTensor
-from qcompiler.running.runner import RunOptions
-from qcompiler.running.tensors import Inputs, spec_of
-from qcompiler.runtime.manifest import Graph
+from qcompiler.running.tensors import Inputs
 from qcompiler.tflite.reader import ModelSource
-from qcompiler.verifying.measure import Difference, difference, overflows, peak, saturation
-from qcompiler.verifying.reference import Reference, ask_litert
-from qcompiler.verifying.result import Layer, Status, Verification
+from qcompiler.verifying.compare import Comparison, compare
+from qcompiler.verifying.remedies import find_remedy
+from qcompiler.verifying.result import Verification
 
 MIN_SNR_DB = 35.0
 
@@ -33,10 +29,11 @@ def verify(
     checked: bool = False,
     **options: Any,
 ) -> Verification:
-    """Compare each tensor of a model with what LiteRT's reference kernels give.
+    """Compare each tensor of a model with what LiteRT gives.
 
-    Without `inputs`, they are drawn from `seed`. Integers must be equal. Floats, and integers
-    that come after them, must reach `min_snr_db`. The other keywords are those of `compile`.
+    Without `inputs`, they are drawn from `seed`. Integers must equal the reference kernels'.
+    Floats, and quantized values that come after them, must reach `min_snr_db`. Indices must be
+    right, but for near ties. The other keywords are those of `compile`.
     """
     context = compile(model, **options)
     return verify_context(context, model, inputs, seed, signature, min_snr_db, checked)
@@ -57,30 +54,15 @@ def verify_context(
     if not isinstance(min_snr_db, Real) or min_snr_db != min_snr_db:
         raise OptionError(f"min_snr_db is {min_snr_db!r}: give a number")
     given = _made_up(context, signature, seed) if inputs is None else inputs
-    graph, arrays, probe = context.probe(given, signature)
-    how = RunOptions(os.cpu_count() or 1, checked, seed)
-    ours = probe.read(arrays, how)
-    reference = ask_litert(model, graph, signature, arrays, ours)
-    layers = [_layer(graph, tensor, reference.tensors, min_snr_db) for tensor in ours]
-    if any(layer.accumulated and layer.accumulated.differing for layer in layers):
-        clean = {
-            tensor.number: wanted
-            for tensor in ours
-            if (wanted := reference.tensors.get(tensor.number)) is not None
-            and wanted.shape == tensor.spec.shape
-        }
-        for position, tensor in enumerate(probe.read(arrays, how, clean)):
-            isolated = _difference(tensor, reference.tensors)
-            layers[position] = replace(layers[position], isolated=isolated)
-    manifest = context.manifest
-    return Verification(
-        manifest.model,
-        manifest.target,
-        int(seed) if inputs is None else None,
-        float(min_snr_db),
-        tuple(layers),
-        _disagreements(graph, reference),
-    )
+
+    def check(compiled: Context) -> Comparison:
+        return compare(compiled, model, given, signature, float(min_snr_db), checked, seed)
+
+    found = check(context)
+    remedy = None
+    if not found.result.ok and isinstance(origin := context._origin, SourceModel):
+        remedy = find_remedy(context, model, origin.options, signature, found, check)
+    return replace(found.result, seed=int(seed) if inputs is None else None, remedy=remedy)
 
 
 def _made_up(context: Context, signature: str | None, seed: int) -> list[Array]:
@@ -89,48 +71,3 @@ def _made_up(context: Context, signature: str | None, seed: int) -> list[Array]:
         if spec.dtype.kind == "O":
             raise InputError(f"cannot make up values for input {spec.name!r}: supply inputs")
     return seeded_inputs(specs, seed)
-
-
-def _difference(tensor: InnerTensor, reference: Mapping[int, Array]) -> Difference | None:
-    if tensor.values is None or tensor.number not in reference:
-        return None
-    return difference(tensor.values, reference[tensor.number], tensor.spec)
-
-
-def _layer(
-    graph: Graph, tensor: InnerTensor, reference: Mapping[int, Array], min_snr_db: float
-) -> Layer:
-    node, spec = graph.nodes[tensor.node], tensor.spec
-    error, expected = _difference(tensor, reference), reference.get(tensor.number)
-    inexact = node.inexact
-    if spec.dtype.kind == "f" and node.partition is not None:
-        inexact = inexact or "it is a float on the NPU"
-    status: Status = "unchecked" if tensor.fate == "read" else tensor.fate
-    if error:
-        is_close = inexact and error.snr_db >= min_snr_db
-        status = "exact" if not error.differing else "close" if is_close else "differs"
-    values = expected if tensor.values is None else tensor.values
-    return Layer(
-        *(node.index, node.op, tensor.number, spec.name, str(spec.dtype)),
-        shape=spec.shape if values is None else values.shape,
-        is_output=tensor.number in graph.outputs,
-        status=status,
-        inexact=inexact,
-        accumulated=error,
-        isolated=error,
-        saturation=None if values is None else saturation(values, spec),
-        overflows=0 if values is None or expected is None else overflows(values, expected),
-        reference_peak=None if expected is None else peak(expected),
-    )
-
-
-def _disagreements(graph: Graph, reference: Reference) -> tuple[tuple[str, Difference], ...] | None:
-    if reference.default_outputs is None:
-        return None
-    found = []
-    for index, values in reference.default_outputs.items():
-        spec = spec_of(graph.tensors[index])
-        error = difference(values, reference.tensors.get(index, values), spec)
-        if error.differing:
-            found.append((spec.name, error))
-    return tuple(found)

@@ -39,7 +39,7 @@ def test_a_signature_with_a_new_shape():
         ([X, X], {}, InputError, "takes 1 inputs, not 2"),
         ({"y": X}, {}, InputError, "no input 'y'"),
         ([X], {"signature": "cube"}, OptionError, "no signature 'cube'"),
-        ([X], {"kernels": "fast"}, OptionError, "choose from reference"),
+        ([X], {"kernels": "fast"}, OptionError, "choose from auto"),
         ([X[:1]], {}, LiteRTError, "Dimension mismatch"),
     ],
 )

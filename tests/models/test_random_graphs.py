@@ -49,7 +49,8 @@ def check_graph(seed):
         if npu.summary.fallbacks != compiled.summary.fallbacks:  # The delegate takes fewer ops.
             compiled = qc.compile(model, runtime="qnn-delegate", **options)
         assert npu.summary.fallbacks == compiled.summary.fallbacks
-    assert [y.tobytes() for y in outputs] == [y.tobytes() for y in compiled.run(inputs)]
+    expected = compiled.run(inputs, cpu_kernels="reference")
+    assert [y.tobytes() for y in outputs] == [y.tobytes() for y in expected]
     return True
 
 

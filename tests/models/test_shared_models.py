@@ -129,9 +129,10 @@ def test_a_model_is_placed_as_listed_and_is_right(name):
 def test_a_miss_is_exact_without_fp16_and_litert_misses_too_from_an_fp16_input(name):
     path, context = model_path(name), compiled(name, precision="quantized")
     inputs = random_inputs(path)
-    expected = reference_outputs(path, inputs)
+    expected = reference_outputs(path, inputs, kernels="auto")
     np.testing.assert_equal(context.run(inputs), expected)
-    (rounded,) = reference_outputs(path, [inputs[0].astype(np.float16).astype(np.float32)])
+    halves = inputs[0].astype(np.float16).astype(np.float32)
+    (rounded,) = reference_outputs(path, [halves], kernels="auto")
     assert decibels(rounded, expected[0]) < LEAST_DECIBELS
 
 

@@ -144,7 +144,7 @@ def keras_norm(m, x):
 
 def onnx_norm(m, x):
     centred = m.apply("SUB", x, moved(m, "RESHAPE", mean(m, x, False), 1, 18, 10, 1))
-    squares = mean(m, m.apply("POW", centred, number(m, 2)), op="SUM")
+    squares = mean(m, m.apply("SQUARE", centred), op="SUM")
     variance = m.apply("ADD", m.apply("MUL", squares, number(m, 1 / 39)), number(m, 0.5))
     return m.apply("DIV", centred, m.apply("SQRT", variance))
 

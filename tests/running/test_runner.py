@@ -27,7 +27,7 @@ def test_cpu_nodes_run_between_partitions(kernels):
 
 
 def test_unknown_cpu_kernels_are_refused():
-    with pytest.raises(qc.OptionError, match="cpu_kernels is 'fast': choose from reference"):
+    with pytest.raises(qc.OptionError, match="cpu_kernels is 'fast': choose from auto"):
         reloaded(sandwich()).run(random_inputs(sandwich()), cpu_kernels="fast")
 
 

@@ -32,10 +32,10 @@ def assert_same(outputs, expected, label=""):
             np.testing.assert_array_equal(actual, wanted, where)
 
 
-def assert_matches_litert(model, inputs=None, *, sets=None, **options):
+def assert_matches_litert(model, inputs=None, *, sets=None, kernels="reference", **options):
     """Compile strictly and reload; run on each instruction set, and checked. Return the context."""
     inputs = random_inputs(model) if inputs is None else inputs
-    expected = reference_outputs(model, inputs)
+    expected = reference_outputs(model, inputs, kernels=kernels)
     context = qc.compile(model, **{"strict": True, "runtime": "qnn"} | options)
     blob, packages = context.to_bytes(), options.get("op_packages", ())
     for position, name in enumerate(sets or instruction_sets()):

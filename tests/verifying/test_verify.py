@@ -115,11 +115,12 @@ def test_it_says_when_literts_default_kernels_differ_from_its_reference():
     assert "LiteRT's default kernels differ from its own reference" in str(result)
 
 
-def test_the_reference_kernel_is_blamed_for_its_short_window():
+def test_a_float_is_held_against_the_default_kernel_whose_window_is_whole():
     m = ModelBuilder()
     options = {"radius": 1, "bias": 1.0, "alpha": 1.0}
     y = m.op("LOCAL_RESPONSE_NORMALIZATION", [m.input((1, 4, 4, 8))], m.tensor(), **options)
-    assert "reference drops a window's last channel" in str(qc.verify(m.build(y)))
+    assert qc.verify(m.build(y), runtime="qnn").outputs[0].status == "close"
+    assert qc.verify(m.build(y), skip_nodes=[0]).outputs[0].status == "exact"
 
 
 def test_fallbacks_state_and_signatures():

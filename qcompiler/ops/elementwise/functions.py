@@ -88,7 +88,7 @@ def _cast(result: OutputDef, x: Operand) -> Array:
 
 def _static_cast(result: OutputDef, x: Operand, is_unsigned: Operand) -> Array:
     if x.stored.dtype.kind == "f" and not result.type.is_float:
-        return x.real.astype(np.int64)
+        return _truncated(x.real, 64)
     return x.stored.view(f"u{x.stored.itemsize}") if is_unsigned.stored.item() else x.stored
 
 
@@ -113,7 +113,15 @@ def _floor_divide(a: Array, b: Array) -> Array:
 
 def _power(a: Array, b: Array) -> Array:
     """LiteRT refuses negative powers of integers. Here they are truncated."""
-    return np.asarray(a**b if a.dtype.kind == "f" else a.astype(np.float64) ** b)
+    if a.dtype.kind == "f":
+        return np.asarray(a**b)
+    return _truncated(a.astype(np.float64) ** b, np.iinfo(a.dtype).bits)
+
+
+def _truncated(reals: Array, bits: int) -> Array:
+    """Out of range, C's conversion depends on the CPU. This is x86's: the lowest integer."""
+    end = 2.0 ** (bits - 1)
+    return np.where(np.abs(reals) < end, reals, -end).astype(np.int64)
 
 
 _exp = from_c_library("expf", np.exp)

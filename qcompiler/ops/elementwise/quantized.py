@@ -6,7 +6,12 @@ from functools import lru_cache
 import numpy as np
 
 from qcompiler.ops.arithmetic.fixed_functions import bit_length, inverse_root, reciprocal
-from qcompiler.ops.arithmetic.fixed_point import high_product, rounding_shift, scale_double
+from qcompiler.ops.arithmetic.fixed_point import (
+    high_product,
+    rounding_shift,
+    scale_double,
+    split_multiplier,
+)
 from qcompiler.ops.elementwise.operand import Definition, Operand, multiplier, saturated, scaled
 from qcompiler.qhpi import Array, OutputDef
 
@@ -37,16 +42,15 @@ def multiply(result: OutputDef, a: Operand, b: Operand) -> Array:
 
 
 def divide(result: OutputDef, a: Operand, b: Operand) -> Array:
-    """LiteRT refuses to divide by zero. Here the quotient saturates."""
+    """LiteRT refuses to divide by zero, and its shift is undefined outside 0 to 31 bits, as for
+    some quotients under half a step. Here the quotient saturates, or rounds to zero."""
     dividend, divisor = np.where(b.centred < 0, -a.centred, a.centred), np.abs(b.centred)
     bits = bit_length(divisor)
     headroom = 31 - bit_length(np.where(dividend < 0, ~dividend, dividend))
     quotient = high_product(dividend << headroom, reciprocal((divisor << (32 - bits)) - 2**31))
-    mantissa, exponent = multiplier(a.step / (b.step * result.quant.stepsize))
+    mantissa, exponent = split_multiplier(a.step / (b.step * result.quant.stepsize))
     product, shift = high_product(quotient, mantissa), headroom + bits - 1 - exponent
-    # A quotient far below one step takes LiteRT's shift past 31 bits, where it wraps on x86.
-    wrapped = (product >> (shift & 31)) + (product >= 0)
-    steps = np.where(shift >> 5 == 0, rounding_shift(product, shift & 31), wrapped)
+    steps = rounding_shift(product, np.clip(shift, 0, 33))
     return saturated(np.where(divisor == 0, dividend << 16, steps), result)
 
 

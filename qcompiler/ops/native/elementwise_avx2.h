@@ -2,6 +2,7 @@
 #pragma once
 
 #define LOAD_HALF(address) _mm_loadu_si128((const __m128i *)(address))
+#define LOAD_WHOLE(address) _mm256_loadu_si256((const __m256i *)(address))
 #define STORE(address, vector) _mm256_storeu_si256((__m256i *)(address), vector)
 
 AVX2 INLINE __m256i widened_avx2(const uint8_t *from, int64_t at, int size) {
@@ -111,24 +112,42 @@ AVX2 INLINE __m256 combine_avx2(int kind, __m256 a, __m256 b) {
     }
 }
 
-// One test of sixteen operands and results tells whether the host's conversions were right.
-AVX2 static inline void halves_avx2(struct step step, struct run run, int kind) {
-    __m256 low = _mm256_set1_ps(step.low), high = _mm256_set1_ps(step.high);
+AVX2 INLINE __m256 result_avx2(struct step step, __m256 a, __m256 b, int kind, int is_open) {
+    __m256 value = combine_avx2(kind, a, b);
+    if (is_open) return value;
+    return _mm256_min_ps(_mm256_set1_ps(step.high), _mm256_max_ps(_mm256_set1_ps(step.low), value));
+}
+
+// The host's conversions were right unless an operand or a result has the top exponent. In an open
+// step, such an operand always shows in the result.
+AVX2 INLINE void halves_loop_avx2(struct step step, struct run run, int kind, int is_open) {
+#define RESULTS(widen, at) \
+    result_avx2(step, widen(LOAD_HALF(run.a + at)), widen(LOAD_HALF(run.b + at)), kind, is_open)
     __m256i top = _mm256_set1_epi16(TOP_EXPONENT);
-#define RESULTS(widen, at)                                                                     \
-    _mm256_min_ps(high, _mm256_max_ps(low, combine_avx2(kind, widen(LOAD_HALF(run.a + at)),    \
-                                                        widen(LOAD_HALF(run.b + at)))))
-#pragma GCC unroll 2
-    for (int64_t at = 0; at < 2 * run.length; at += 32) {
-        __m256i both = _mm256_set_m128i(_mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at + 16), 0),
-                                        _mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at), 0));
-        __m256i a = _mm256_loadu_si256((const void *)(run.a + at)) & top;
-        __m256i b = _mm256_loadu_si256((const void *)(run.b + at)) & top;
-        __m256i exponents = _mm256_max_epu16(_mm256_max_epu16(a, b), both & top);
+    for (int64_t group = 0; group < 2 * run.length; group += 2 * LANES) {
+        __m256i results[2], exponents = {0};
+        UNROLLED for (int64_t k = 0, at = group; k < 2; k++, at += 32) {
+            results[k] = _mm256_set_m128i(_mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at + 16), 0),
+                                          _mm256_cvtps_ph(RESULTS(_mm256_cvtph_ps, at), 0));
+            __m256i own = results[k] & top;
+            if (!is_open)
+                own = _mm256_max_epu16(own, _mm256_max_epu16(LOAD_WHOLE(run.a + at) & top,
+                                                             LOAD_WHOLE(run.b + at) & top));
+            exponents = k ? _mm256_max_epu16(exponents, own) : own;
+        }
         if (UNLIKELY(has_top_avx2(exponents)))
-            both = _mm256_set_m128i(round_top_avx2(RESULTS(widen_top_avx2, at + 16)),
-                                    round_top_avx2(RESULTS(widen_top_avx2, at)));
-        STORE(run.to + at, both);
+            UNROLLED for (int64_t k = 0, at = group; k < 2; k++, at += 32)
+                results[k] = _mm256_set_m128i(round_top_avx2(RESULTS(widen_top_avx2, at + 16)),
+                                              round_top_avx2(RESULTS(widen_top_avx2, at)));
+        STORE(run.to + group, results[0]), STORE(run.to + group + 32, results[1]);
     }
 #undef RESULTS
+}
+
+AVX2 static inline void halves_avx2(struct step step, struct run run, int kind) {
+    int hides = kind == FLOAT_DIVIDE || kind == FLOAT_MAXIMUM || kind == FLOAT_MINIMUM;
+    if (!hides && step.low == -INFINITY && step.high == INFINITY)
+        halves_loop_avx2(step, run, kind, 1);
+    else
+        halves_loop_avx2(step, run, kind, 0);
 }

@@ -76,7 +76,8 @@ def test_functions_of_two_tensors(dtype, seed):
         elif op == "POW":
             a, b = abs(a) % 7 + 1, abs(b) % 4
         outputs.append(m.apply(op, m.given(a, **first), m.given(b, **second)))
-    check(m, outputs)
+    # The reference's quantized DIV has a fault, which `auto` corrects.
+    check(m, outputs, kernels="auto" if dtype in QUANTIZED else "reference")
 
 
 @pytest.mark.parametrize("dtype", [*QUANTIZED, "int32", "float32"])
