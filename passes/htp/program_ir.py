@@ -29,7 +29,7 @@ from qcompiler.dialects.constants import Constant, ConstantAttr
 from qcompiler.dialects.locations import nodes_of
 from qcompiler.passes.htp.placement.builder import Placed
 from qcompiler.passes.htp.placement.steps import COPY_OP
-from qcompiler.passes.qhpi.graph.ir import name_constants, note_ops, read_note
+from qcompiler.passes.qhpi.graph.ir import name_operands, note_ops, read_note
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.provenance import name_of, stamped
 from qcompiler.passes.qhpi.tiling.footprint import in_pages
@@ -107,7 +107,7 @@ class _Writer:
     def _launch(self, task: Launch) -> htp.TaskOp:
         outs, ins = [*map(self._buffer, task.outputs)], [*map(self._view, task.inputs)]
         labels = qhpi.labels_for(self._graph.registry.ops[task.op], len(ins))
-        name_constants(ins, labels)
+        name_operands(ins, labels, Operation)
         name = name_of(task.nodes) if task.purpose == Purpose.COMPUTE else ins[0].name_hint
         for value in outs:
             value.name_hint = value.name_hint or name

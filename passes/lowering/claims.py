@@ -44,6 +44,12 @@ def lowering_for(node: Node, registry: Registry) -> Lowering | None:
     return Lowering(node.op, claim.lower, claim.shapes, [rule], fold=fold)
 
 
+def why_declined(node: Node, registry: Registry) -> str | None:
+    """Say why a package that claims a node's op does not take it."""
+    name = registry.claims.get(node.op)
+    return _Claim(name, registry.ops[name], None).objection(node) if name else None
+
+
 def is_claimed(node: Node, lowering: Lowering) -> bool:
     return lowering is not builtin_lowerings().get(node.op)
 

@@ -7,7 +7,7 @@ becomes, between casts from and to the source's own bytes,
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -16,17 +16,19 @@ from xdsl.rewriter import Rewriter
 
 from qcompiler.errors import PackageError
 from qcompiler.passes.lowering.builder import Builder, edge_definition
-from qcompiler.passes.lowering.claims import lowering_for
+from qcompiler.passes.lowering.claims import lowering_for, why_declined
 from qcompiler.passes.lowering.dilation import dilations
-from qcompiler.passes.lowering.norms import norms
-from qcompiler.passes.lowering.spelled_norms import spelled_norms
+from qcompiler.passes.lowering.norms import Norm, norms
+from qcompiler.passes.lowering.spelled_norms import SpelledNorm, spelled_norms
 from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
 from qcompiler.passes.qhpi.graph.nodes import ERROR, RETURN, Node, Value
+from qcompiler.passes.qhpi.rewrite import taken_by_plugins
 from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.partition import Cut, cuts, read_verdicts
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
+from qcompiler.runtime.program import DECLINED_STAGE
 from qcompiler.tflite import records
 from qcompiler.tflite.tfl import read_subgraph, subgraph_ops
 
@@ -53,17 +55,15 @@ class LowerPass(ModulePass):
             Rewriter.replace_op(subgraph_op, graphs, [])
 
 
-def lower(cut: Cut, graph: Graph) -> Graph:
-    """Fill an empty graph."""
+def lower(cut: Cut, graph: Graph, fuses: bool = True) -> Graph:
+    """Fill an empty graph. Unless it `fuses`, norms stay spelled out."""
     graph.callback = Callback(DEFAULT_PACKAGE, "lowering", may_build=True)
     is_wide = graph.settings.precision == "fp32"
     builder = Builder(graph.sink, ElementType.FLOAT32 if is_wide else ElementType.FLOAT16)
     for tensor in cut.inputs:
         builder.bind(tensor, graph.add_input(edge_definition(tensor)))
     dilated = dilations(cut.nodes, cut.outputs)
-    layers = norms(cut.nodes)
-    claimed = graph.registry.claims
-    spelled = spelled_norms([n for n in cut.nodes if n not in layers and n.op not in claimed])
+    layers, spelled = _norms(cut, graph) if fuses else ({}, {})
     for node in cut.nodes:
         graph.sources = (node.index,)
         if node in dilated:
@@ -93,10 +93,28 @@ def lower(cut: Cut, graph: Graph) -> Graph:
     return graph
 
 
+def _norms(
+    cut: Cut, graph: Graph
+) -> tuple[dict[records.Node, Norm | None], dict[records.Node, SpelledNorm]]:
+    """Packages go first, so a trial without these fusions finds the nodes to leave to them."""
+
+    def among(nodes: Sequence[records.Node]) -> tuple[Any, Any]:
+        layers = norms(nodes)
+        return layers, spelled_norms([node for node in nodes if node not in layers])
+
+    found, registry = among(cut.nodes), graph.registry
+    if any(found) and (registry.patterns or registry.claims):
+        taken = taken_by_plugins(lower(cut, Graph(graph.settings, registry, graph.edges), False))
+        return among([node for node in cut.nodes if node.index not in taken])
+    return found
+
+
 def _lowered(node: records.Node, builder: Builder, graph: Graph) -> OpRef | Sequence[OpRef]:
     lowering = lowering_for(node, graph.registry)
     if lowering is None or lowering.lower is None:
         raise PackageError(f"{node} is in a partition, and has no lowering")
+    if reason := why_declined(node, graph.registry):
+        graph.note(graph.sources, DECLINED_STAGE, reason)
     return lowering.lower(builder, node)
 
 

@@ -19,6 +19,7 @@ _OFFSETS = {
     (ElementType.FLOAT16, ElementType.FLOAT32): 0,
 }
 """For each type and one that holds all of its values, what is added to a stored value."""
+SOURCE_TYPES = {wanted: given for given, wanted in _OFFSETS}
 
 
 def convert_for_kernels(op: Node) -> Op:

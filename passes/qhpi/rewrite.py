@@ -46,6 +46,12 @@ class LateRewritePass(GraphPass):
             _resolve_views(graph)
 
 
+def taken_by_plugins(graph: Graph) -> set[int]:
+    """Rewrite a graph as packages would, and return the source nodes that they take."""
+    rewrite(graph, _of_plugins)
+    return {note.node for note in graph.notes if note.stage == PACKAGE_STAGE}
+
+
 class _Rewrite(NamedTuple):
     stage: str
     call: Callable[[Node], object]
@@ -140,8 +146,9 @@ def _replace(op: Node, results: list[Value], live: set[Node], stage: str, owner:
     for other in (op, *absorbed):
         if primary and other.sources[:1] != primary:
             op.graph.note(other.sources, stage, f"fused with node {primary[0]}")
-    for source in (source for node in (op, *absorbed) for source in node.sources if owner):
-        op.graph.note([source], PACKAGE_STAGE, owner)
+    taker = owner or (op.kind if op.is_plugin_op and stage == "early_rewrite" else "")
+    for source in (source for node in (op, *absorbed) for source in node.sources if taker):
+        op.graph.note([source], PACKAGE_STAGE, taker)
     return new_ops
 
 

@@ -39,10 +39,11 @@ from qcompiler.qhpi import (
 from qcompiler.qhpi.layouts import is_flat, layout_name
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.executor import Executor, instruction_sets
-from qcompiler.runtime.program import Launch
+from qcompiler.runtime.program import PACKAGE_STAGE, Launch
 from qcompiler.tflite.records import Model, Node, Subgraph
 
 _FEED = "qcompiler.Feed"
+_FED = f"{__name__}::{_FEED}"
 _ROOM = 8
 
 
@@ -112,7 +113,8 @@ class Bench:
         registry = Registry([*self._others, self._watched(setup, halos), _feeder(setup.layout)])
         for is_signed in (True, False):
             graph = self._subgraph(sample, setup.layout, is_signed)
-            if not (refusal := judge(0, graph.nodes[-1], settings, registry)):
+            refusals = (judge(0, node, settings, registry) for node in graph.nodes)
+            if not (refusal := next(filter(None, refusals), None)):
                 break
         else:
             raise Inapplicable(refusal.offense if refusal else "")
@@ -122,6 +124,8 @@ class Bench:
                 problem = f"it gives output {position} the shape {tensor.shape}, and not {shape}"
                 raise Fault(Mistake.WRONG_SHAPE, problem)
         ((edges, program),) = compiled.programs
+        if all(note.stage != PACKAGE_STAGE or note.text == _FED for note in program.notes):
+            raise Inapplicable("the package takes no node of any case's graph")
         inputs = [sample.inputs[index].in_file(is_signed) for index in edges["inputs"]]
         name = instruction_sets()[0] if setup.uses_native_calls else "numpy"
         if not setup.in_place:
@@ -133,18 +137,27 @@ class Bench:
         return [o.from_file(r, is_signed) for o, r in zip(sample.outputs, results, strict=True)]
 
     def _subgraph(self, sample: Sample, layout: AnyLayout, is_signed: bool) -> Subgraph:
+        """Return the case's nodes. Their inputs come from producers that leave them in `layout`."""
+        graph = (
+            sample.graph(is_signed)[0] if sample.case.graph else self._one_node(sample, is_signed)
+        )
+        feeds, tensors = list[Node](), graph.tensors
+        for tensor in graph.inputs:
+            if not is_flat(layout) and chunked_layout(layout).rank == max(len(tensor.shape), 4):
+                tensors.append(fed := replace(tensor, index=len(tensors)))
+                for node in graph.nodes:
+                    node.inputs = tuple(fed if own is tensor else own for own in node.inputs)
+                feeds.append(
+                    Node(len(graph.nodes) + len(feeds), _FEED, (tensor,), (fed,), {}, True)
+                )
+        return replace(graph, nodes=feeds + graph.nodes)
+
+    def _one_node(self, sample: Sample, is_signed: bool) -> Subgraph:
         operands = enumerate((*sample.inputs, *sample.outputs))
         tensors = [operand.tensor(index, is_signed) for index, operand in operands]
         given, outputs = tensors[: len(sample.inputs)], tensors[len(sample.inputs) :]
-        nodes, fed = list[Node](), list(given)
-        for position, tensor in enumerate(given):
-            rank = max(len(tensor.shape), 4)
-            if tensor.data is None and not is_flat(layout) and chunked_layout(layout).rank == rank:
-                fed[position] = replace(tensor, index=len(tensors))
-                tensors.append(fed[position])
-                nodes.append(Node(len(nodes) + 1, _FEED, (tensor,), (tensors[-1],), {}, True))
-        nodes.append(Node(0, self._claim, tuple(fed), tuple(outputs), {}, True, sample.options))
-        return Subgraph(0, "", tensors, nodes, [t for t in given if t.data is None], outputs)
+        node = Node(0, self._claim, tuple(given), tuple(outputs), {}, True, sample.options)
+        return Subgraph(0, "", tensors, [node], [t for t in given if t.data is None], outputs)
 
     def _watched(self, setup: Setup, halos: Halos) -> OpPackage:
         """Return the package as the setup wants it, with its callbacks under watch."""
@@ -154,7 +167,7 @@ class Bench:
                 info = replace(
                     info,
                     kernels=[setup.kernel] if setup.kernel else info.kernels,
-                    claims=self._claim,
+                    claims=info.claimed_ops or self._claim,
                     build_tile=info.build_tile and halos.watching(info.build_tile),
                 )
             kernels = [

@@ -7,6 +7,7 @@ difference names its own cause.
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from difflib import get_close_matches
 from itertools import product
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from qcompiler.authoring.findings import CheckReport, Fault, Finding, Inapplicab
 from qcompiler.authoring.halos import Halos
 from qcompiler.authoring.sample import QUANTIZATIONS, Sample, cases_of
 from qcompiler.errors import CheckError, OptionError
+from qcompiler.passes.qhpi.conversions import SOURCE_TYPES
 from qcompiler.qhpi import (
     DEFAULT_PACKAGE,
     AnyLayout,
@@ -33,6 +35,7 @@ from qcompiler.qhpi import (
 )
 from qcompiler.running.packages import PackageSource, load_packages, registry_of
 from qcompiler.targets import load_target
+from qcompiler.tflite.schema import OPERATORS
 
 SHAPES: Sequence[Shape] = (
     (1, 1, 1, 1),
@@ -45,6 +48,14 @@ SHAPES: Sequence[Shape] = (
 )
 """Less than a block, whole blocks, and several with a ragged end along each dimension."""
 _THREADS = (3, 6)
+_COMPOSITES = (
+    "scaled_dot_product_attention",
+    "rms_norm",
+    "group_norm",
+    "l2_norm",
+    "update_kv_cache",
+)
+_KNOWN_OPS = {*OPERATORS, *(f"odml.{name}" for name in _COMPOSITES)}
 
 
 def check_package(
@@ -68,7 +79,8 @@ def check_package(
         others = [p for name, p in everyone.items() if name not in (checked.name, DEFAULT_PACKAGE)]
         launched: set[tuple[str, str]] = set()
         for name, info in checked.ops.items():
-            if info.reference:
+            _check_claims(name, info, report)
+            if info.reference or info.cases:
                 bench = Bench(checked, name, others, machine)
                 if finding := _Search(name, bench, checked).first_finding(ordered):
                     report.findings.append(finding)
@@ -77,6 +89,9 @@ def check_package(
                 launched |= bench.launched
             elif info.claimed_ops:
                 advice = "give it a reference, or claims=() if only rewrites create it"
+                report.findings.append(Finding(name, Mistake.UNCHECKED, advice))
+            elif info.patterns:
+                advice = "give it cases with a graph that its patterns match"
                 report.findings.append(Finding(name, Mistake.UNCHECKED, advice))
         report.remarks += [
             f"{name}: no case reached its kernel {kernel.name}"
@@ -90,6 +105,21 @@ def check_package(
         causes = (finding.cause for finding in report.findings if finding.cause)
         raise CheckError(str(report), report) from next(causes, None)
     return report
+
+
+def _check_claims(name: str, info: OpInfo, report: CheckReport) -> None:
+    """A custom op may have any name, so only a near miss of a known one is surely a mistake."""
+    for claim in sorted({*info.claimed_ops} - _KNOWN_OPS) if info.claims else ():
+        near = get_close_matches(claim, _KNOWN_OPS, 1, cutoff=0.85)
+        if near and (claim.isupper() or claim.startswith("odml")):
+            problem = f"it claims {claim!r} (did you mean {near[0]}?)"
+            report.findings.append(Finding(name, Mistake.UNKNOWN_CLAIM, problem))
+            continue
+        near = [op for op in _KNOWN_OPS if op.replace("_", "") == claim.replace("_", "").upper()]
+        hint = f"; the builtin is {near[0]}" if near else ""
+        report.doubts.append(
+            f"{name}: {claim!r} is no builtin, so it claims a custom op or a composite{hint}"
+        )
 
 
 class _Failure(NamedTuple):
@@ -187,7 +217,8 @@ class _Search:
 
     def _types(self) -> list[ElementType]:
         usual = [ElementType.QUINT8, ElementType.FLOAT16]
-        taken = {kernel.inputs[0].element_type for kernel in self._info.kernels if kernel.inputs}
+        asked = {kernel.inputs[0].element_type for kernel in self._info.kernels if kernel.inputs}
+        taken = {SOURCE_TYPES.get(element, element) for element in asked}
         is_open = ElementType.ANY in taken or _rewrites(self._info) or not taken & {*QUANTIZATIONS}
         return [e for e in QUANTIZATIONS if e in taken or (is_open and e in usual)]
 

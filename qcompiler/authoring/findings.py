@@ -18,6 +18,7 @@ class Mistake(StrEnum):
     STRAY_WRITE = "a kernel writes outside its outputs"
     WRONG_SHAPE = "infer_shapes differs from the reference"
     CALLBACK_FAILS = "a callback fails"
+    UNKNOWN_CLAIM = "a claim names no known op"
     UNCHECKED = "nothing could be checked"
 
 
@@ -58,7 +59,9 @@ class CheckReport:
     findings: list[Finding] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     """What the check did not reach."""
+    doubts: list[str] = field(default_factory=list)
+    """Claims that name no known op, and may yet be right."""
 
     def __str__(self) -> str:
         passed = [f"{op}: ok in {count} runs" for op, count in self.runs.items()]
-        return "\n".join([*map(str, self.findings), *passed, *self.remarks])
+        return "\n".join([*map(str, self.findings), *passed, *self.remarks, *self.doubts])

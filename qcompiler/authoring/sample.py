@@ -2,16 +2,20 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from flatbuffers import flexbuffers
 
 from qcompiler.authoring.findings import Fault, Inapplicable, Mistake
+from qcompiler.authoring.graphs import GraphBuilder
+from qcompiler.authoring.operand import LEAST_RANGE, Operand, bounds, spanning
+from qcompiler.litert.oracle import run_oracle
+from qcompiler.passes.qhpi.conversions import SOURCE_TYPES
 from qcompiler.passes.qhpi.graph.callbacks import problem_of
 from qcompiler.qhpi import Array, Case, ElementType, OpInfo, OutputDef, QuantParameters
-from qcompiler.qhpi.fp16 import convert
-from qcompiler.tflite.records import Quantization, Tensor
+from qcompiler.tflite.records import Model, Subgraph
+from qcompiler.tflite.writer import write_model
 
 QUANTIZATIONS = {
     ElementType.QUINT8: QuantParameters(120, 1 / 32),
@@ -22,57 +26,10 @@ QUANTIZATIONS = {
 }
 """The types that a TFLite node can give an op. No zero offset is 128, so none may be assumed."""
 
-_LEAST_RANGE = 0.25
-"""A few results near zero must not set a tolerance that no kernel could meet."""
-
-
-class Operand(NamedTuple):
-    definition: OutputDef
-    real: Array
-    is_constant: bool = False
-
-    def stored(self) -> Array:
-        """Return the nearest values that the definition can hold."""
-        element, _, quant = self.definition
-        if element.is_quantized:
-            return quant.quantize(self.real, element.dtype)
-        return np.array(convert(self.real, element.dtype))
-
-    def rounded(self) -> "Operand":
-        return self._replace(real=real_values(self.definition, self.stored()))
-
-    def in_file(self, is_signed: bool) -> Array:
-        """Return the values as a model has them."""
-        stored = self.stored()
-        if self.definition.type == ElementType.QUINT8 and is_signed:
-            return (stored ^ np.uint8(128)).view(np.int8)
-        return stored.astype(np.float32) if self.definition.type.is_float else stored
-
-    def from_file(self, data: Array, is_signed: bool) -> Array:
-        """Return the real values of a model's bytes."""
-        values = data.view(self.in_file(is_signed).dtype).reshape(self.real.shape)
-        stored = values.view(np.uint8) ^ np.uint8(128) if values.dtype == np.int8 else values
-        return real_values(self.definition, stored)
-
-    def tensor(self, index: int, is_signed: bool) -> Tensor:
-        values, (element, shape, quant) = self.in_file(is_signed), self.definition
-        values.flags.writeable = False
-        zero_point = quant.zero_offset - (128 if values.dtype == np.int8 else 0)
-        found = Quantization((quant.stepsize,), (zero_point,)) if element.is_quantized else None
-        data = values if self.is_constant else None
-        return Tensor(index, f"t{index}", values.dtype.name.upper(), tuple(shape), found, data)
-
-
-def real_values(definition: OutputDef, stored: Array) -> Array:
-    element, _, quant = definition
-    if element.is_quantized:
-        return np.asarray((stored.astype(np.float64) - quant.zero_offset) * quant.stepsize)
-    return convert(stored, np.float64) if element.is_float else stored
-
 
 def cases_of(info: OpInfo, x: OutputDef) -> list[Case]:
-    assert info.reference
     if (cases := info.cases) is None:
+        assert info.reference
         arguments = inspect.signature(info.reference).parameters.values()
         needed = [a for a in arguments if a.default is a.empty and a.kind < a.VAR_POSITIONAL]
         return [Case([x] * max(len(needed), 1))]
@@ -88,11 +45,12 @@ class Sample:
         self._reference = info.reference
         generator = np.random.default_rng(0)
         self.inputs = [self._input(position, generator) for position in range(len(case.inputs))]
+        self._results = self.graph(is_signed=True)[1] if case.graph else case.outputs
         try:
             results = self.reference([operand.real for operand in self.inputs])
         except Fault as fault:
             advice = "If the op cannot take such inputs, leave them out in `cases`."
-            raise Fault(fault.mistake, f"{fault}. {advice}") from fault.__cause__
+            raise Fault(fault.mistake, f"{str(fault).rstrip('.')}. {advice}") from fault.__cause__
         if not all(result.size for result in results):
             raise Inapplicable("the reference gives an empty result")
         self.outputs = [self._output(*numbered).rounded() for numbered in enumerate(results)]
@@ -102,6 +60,8 @@ class Sample:
             f"{'constant ' * is_constant}{definition.type.name}{list(definition.shape)}"
             for definition, _, is_constant in self.inputs
         )
+        if self.case.graph:
+            return f"{inputs}\n    graph {getattr(self.case.graph, '__name__', self.case.graph)}"
         return f"{inputs}\n    options {self.case.options!r}" if self.case.options else inputs
 
     @property
@@ -110,12 +70,33 @@ class Sample:
         return bytes(flexbuffers.Dumps(dict(options)) if isinstance(options, Mapping) else options)
 
     def reference(self, inputs: Sequence[Array]) -> list[Array]:
+        if self.case.graph:
+            return list(_called("graph", lambda: self._unfused(inputs)))
         function, options = self._reference, self.case.options
-        assert function
+        if function is None:
+            raise Fault(Mistake.UNCHECKED, "a case has no graph, and the op has no reference")
         keywords = options if isinstance(options, Mapping) else {"options": options}
         copies = [values.copy() for values in inputs]
         results = _called("reference", lambda: function(*copies, **(keywords if options else {})))
         return list(map(np.asarray, results if isinstance(results, tuple | list) else [results]))
+
+    def graph(self, is_signed: bool) -> tuple[Subgraph, Sequence[OutputDef]]:
+        function, builder = self.case.graph, GraphBuilder(self.inputs, is_signed)
+        assert function
+        built: tuple[Subgraph, list[OutputDef]] = _called("graph", lambda: builder.build(function))
+        return built
+
+    def _unfused(self, inputs: Sequence[Array]) -> list[Array]:
+        """Return what LiteRT makes of the case's graph."""
+        pairs = zip(self.inputs, inputs, strict=True)
+        given = [
+            own._replace(real=real).in_file(True) for own, real in pairs if not own.is_constant
+        ]
+        outputs = run_oracle(write_model(Model([self.graph(is_signed=True)[0]])), given).outputs
+        return [
+            Operand(definition, np.zeros(data.shape)).from_file(data, True)
+            for definition, data in zip(self._results, outputs, strict=True)
+        ]
 
     def difference(
         self, actual: Sequence[Array], expected: Sequence[Array], is_strict: bool = False
@@ -137,7 +118,7 @@ class Sample:
         if self.case.tolerance is not None:
             return self.case.tolerance
         if element.is_float:
-            return max(*map(abs, _bounds(output.real)), _LEAST_RANGE) / 256
+            return max(*map(abs, bounds(output.real)), LEAST_RANGE) / 256
         return quant.stepsize if element.is_quantized and not is_strict else 0
 
     def _input(self, position: int, generator: np.random.Generator) -> Operand:
@@ -152,8 +133,8 @@ class Sample:
         return Operand(OutputDef(element, array.shape), array, is_constant=True).rounded()
 
     def _output(self, position: int, real: Array) -> Operand:
-        if position < len(self.case.outputs):
-            return Operand(_in_range(self.case.outputs[position]).with_shape(real.shape), real)
+        if position < len(self._results):
+            return Operand(_in_range(self._results[position]).with_shape(real.shape), real)
         element = self.inputs[0].definition.type
         if real.dtype.kind in "iu":
             element = ElementType.INT64 if element == ElementType.INT64 else ElementType.INT32
@@ -161,30 +142,18 @@ class Sample:
             return Operand(OutputDef(ElementType.QUINT8, real.shape), real)
         elif not element.is_quantized:
             element = ElementType.FLOAT16
-        return Operand(OutputDef(element, real.shape, _spanning(element, real)), real)
+        return Operand(OutputDef(element, real.shape, spanning(element, real)), real)
 
 
 def _in_range(definition: OutputDef) -> OutputDef:
+    if element := SOURCE_TYPES.get(definition.type):
+        problem = f"give {element.name}, which is cast for a kernel of {definition.type.name}"
+        raise Fault(Mistake.CALLBACK_FAILS, f"a case has {definition.type.name}: {problem}")
     if definition.type not in QUANTIZATIONS:
         names = ", ".join(element.name for element in QUANTIZATIONS)
         problem = f"a case has {definition.type.name}, and a node can only give an op {names}"
         raise Fault(Mistake.CALLBACK_FAILS, problem)
     return definition
-
-
-def _bounds(real: Array) -> tuple[float, float]:
-    finite = real[np.isfinite(real)]
-    return float(finite.min(initial=0)), float(finite.max(initial=0))
-
-
-def _spanning(element: ElementType, real: Array) -> QuantParameters:
-    low, high = _bounds(real)
-    if element == ElementType.QUINT8:
-        step = float(np.float32(max(high - low, _LEAST_RANGE) / 254))
-        return QuantParameters(int(np.ceil(-low / step)), step)
-    if element == ElementType.QINT16:
-        return QuantParameters(0, float(np.float32(max(high, -low, _LEAST_RANGE) / 32767)))
-    return QuantParameters()
 
 
 def _called(name: str, function: Callable[[], Any]) -> Any:

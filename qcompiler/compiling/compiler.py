@@ -12,6 +12,7 @@ from qcompiler.compiling.origin import SourceModel
 from qcompiler.errors import FallbackWarning, InexactWarning
 from qcompiler.files import file_name, user_path
 from qcompiler.qhpi.package import Registry
+from qcompiler.report.packages import idle_packages
 from qcompiler.running.context import Context
 from qcompiler.running.packages import DeferredRegistry, registry_of
 from qcompiler.runtime.blob import Blob
@@ -45,6 +46,8 @@ def compile_with(
             if warn or not node.refusal:
                 warn_of_surprise(node, node.index, graph.index)
     _warn_of_idle_options(options, blob.manifest)
+    for text in idle_packages(registry.named if options.op_packages else (), blob.manifest):
+        _log.warning("%s", text)
     origin = user_path(source).absolute() if isinstance(source, str | os.PathLike) else source
     again = SourceModel(origin, name, options, registry)
     return Context(blob, registry, origin=again, op_packages=options.op_packages or ())

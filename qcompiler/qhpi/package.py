@@ -214,6 +214,8 @@ class Registry:
             self._add(package)
             for claim, full_name in _claims_of(package):
                 self._claim(claim, full_name)
+        self.named = [own for own in self.packages.values() if own.name != DEFAULT_PACKAGE]
+        """The packages that were asked for, and not found installed."""
         self.patterns: dict[str, list[tuple[str, Pattern]]] = {}
         """For each root, the full name of each op that has a pattern for it, and that pattern."""
         for name, info in self.ops.items():

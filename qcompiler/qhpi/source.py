@@ -1,6 +1,6 @@
 """A TFLite node as the op that claims it sees it, and the cases that stand in for one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ class SourceNode(NamedTuple):
     outputs: Sequence[SourceTensor]
     """Only `parameters` can trust their shapes."""
     options: bytes
-    """A custom op's own bytes, or a builtin's options as a FlexBuffer under the schema's names."""
+    """A custom op's bytes; else a FlexBuffer of a composite's attributes or a builtin's options."""
 
 
 def decode_options(options: bytes | Array) -> Any:
@@ -51,7 +51,7 @@ def decode_options(options: bytes | Array) -> Any:
 
 @dataclass(frozen=True)
 class Case:
-    """A node for `qcompiler package check` to try."""
+    """A node, or a small graph, for `qcompiler package check` to try."""
 
     inputs: Sequence[OutputDef | Array]
     """A definition is filled with seeded values. An array is a constant."""
@@ -59,6 +59,9 @@ class Case:
     """A mapping is stored as a FlexBuffer, and the reference gets it as keywords. Bytes are
     stored as they are, and the reference gets them as `options`."""
     _: KW_ONLY
+    graph: Callable[..., Any] | None = None
+    """In place of one node: `graph(g, *inputs)` returns the results of builtin ops, such as
+    `g.MUL(x, g.LOGISTIC(x))`. What the package makes of them is held against LiteRT."""
     outputs: Sequence[OutputDef] = ()
     """Types and quantizations; the shapes are the reference's. By default an integer result is
     INT32, and any other has the type of input 0, with a quantization that spans its values."""

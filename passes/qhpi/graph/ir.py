@@ -136,7 +136,7 @@ def _write_node(node: Node, operands: list[SSAValue]) -> Operation:
     if node.is_package_op:
         labels = qhpi.labels_for(node.info, len(operands))
         properties = {"op": string(node.kind), "labels": labels}
-        name_constants(operands, labels)
+        name_operands(operands, labels, qhpi.ConstantOp)
         if node.kernel is not None:
             properties["kernel"] = string(qhpi.kernel_names(node.info)[node.kernel])
         elif node.prefers is not None:
@@ -162,10 +162,10 @@ def _write_node(node: Node, operands: list[SSAValue]) -> Operation:
     return kind.create(operands=operands, result_types=types, properties=properties)
 
 
-def name_constants(operands: Iterable[SSAValue], labels: ArrayAttr[StringAttr]) -> None:
+def name_operands(operands: Iterable[SSAValue], labels: ArrayAttr[StringAttr], kind: type) -> None:
     """A value that the compiler made, such as a window or a table, is called after its role."""
     for operand, label in zip(operands, labels.data, strict=True):
-        if label.data and not operand.name_hint:
+        if label.data and not operand.name_hint and isinstance(operand.owner, kind):
             operand.name_hint = label.data
 
 

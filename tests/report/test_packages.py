@@ -1,0 +1,31 @@
+"""What a compile says of its op packages."""
+
+import pytest
+
+import qcompiler as qc
+from qcompiler.qhpi import OpInfo, OpPackage
+from tests.support.plugins import chain, inverter
+from tests.support.reports import EXAMPLE
+
+
+@pytest.mark.parametrize(
+    ("info", "reason"),
+    [
+        (inverter(claims="MAX_POOL2D"), "has no MAX_POOL2D to compute, though it has MAX_POOL_2D"),
+        (
+            inverter(claims="MAX_POOL_2D", accepts=lambda node: "it is too small"),
+            "at node 5, acme::Op does not accept it: it is too small",
+        ),
+        (OpInfo("Op", patterns={"QNN_Add": lambda op: None}), "patterns of acme::Op match nothing"),
+    ],
+)
+def test_a_named_package_that_takes_no_node_is_reported(info, reason, caplog):
+    qc.compile(EXAMPLE, op_packages=[OpPackage("acme", [info])])
+    (message,) = caplog.messages
+    assert message.startswith("the op package 'acme' took no node")
+    assert reason in message
+
+
+def test_a_package_that_takes_a_node_is_not(caplog):
+    qc.compile(chain(), op_packages=[OpPackage("acme", [inverter(), inverter("Other")])])
+    assert caplog.messages == []
