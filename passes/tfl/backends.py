@@ -91,7 +91,7 @@ BACKEND_RULES: tuple[Rule, ...] = (
     Rule(
         "backend-op",
         "The op must be on the backend's list.",
-        "Use a backend that has it, express it with other ops, or claim it in an op package.",
+        "Use a backend that has it, or express it with other ops.",
         _unlisted,
     ),
     Rule(

@@ -88,6 +88,8 @@ class Figures:
     """The costliest first."""
     unmodelled: tuple[Fallback, ...]
     """Nodes that count as delegated, but that run here, and are timed, as if on the CPU."""
+    package_nodes: dict[str, tuple[int, ...]]
+    """For each op of an op package, the nodes that rest on it. A phone has no such kernel."""
     inexact_outputs: tuple[InexactOutput, ...]
     other_fallbacks: dict[str, int]
     """For each other signature with nodes on the CPU, how many. Its own summary says why."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from qcompiler.ops import builtin_package
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.lowering.table import builtin_lowerings
@@ -13,6 +14,7 @@ from qcompiler.passes.tfl.plugin import rules as plugin
 from qcompiler.passes.tfl.plugin.forms import MAX_RANKS
 from qcompiler.passes.tfl.plugin.obstacles import KINDS
 from qcompiler.passes.tfl.runtime_rule import RuntimeRule
+from qcompiler.qhpi.package import is_public
 
 COMMON_RULES = (*GENERAL_RULES, *BACKEND_RULES, FLOAT_PRECISION)
 _MOST_OPS = 16
@@ -75,6 +77,16 @@ Exempt from `float-precision`: {exempt}.
 | Op | Its own rules |
 |---|---|
 {own}
+
+## Ops for op packages
+
+Rewrites may create these and patterns may start from them, as `q::QNN_Add` and so on.
+`name?` may be left out, and `name...` is any number.
+[op-packages.md](op-packages.md#built-in-ops) says what each input holds.
+
+| Ops | Inputs |
+|---|---|
+{built_in}
 """
 
 
@@ -134,7 +146,16 @@ def markdown_page() -> str:
         common=_rows((f"`{rule.name}`", rule.requirement, rule.remedy) for rule in COMMON_RULES),
         exempt=", ".join(sorted(op for op, own in builtin_lowerings().items() if not own.computes)),
         own=_rows((", ".join(names), requirements) for requirements, names in alike.items()),
+        built_in=_rows(_public_ops()),
     )
+
+
+def _public_ops() -> Iterable[tuple[str, str]]:
+    alike = defaultdict(list)
+    for name, info in sorted(builtin_package().ops.items()):
+        if is_public(name):
+            alike[str(info.input_names)].append(f"`{name.removeprefix('q::QNN_')}`")
+    return ((" ".join(names), inputs) for inputs, names in alike.items())
 
 
 def _rule_cells(rule: RuntimeRule) -> tuple[str, ...]:

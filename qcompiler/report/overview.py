@@ -12,6 +12,7 @@ from qcompiler.report.text import (
     obstacle_text,
     obstacles_by_rule,
     obstacles_title,
+    package_texts,
     runtime_text,
     size,
     unmodelled_text,
@@ -46,6 +47,7 @@ def figures(summary: Figures) -> Html:
     runtime = f"The verdicts are those of {runtime_text(summary)}."
     if summary.unmodelled:
         runtime += f" Unmodelled: {unmodelled_text(summary)}."
+    runtime += "".join(f" {text}." for text in package_texts(summary))
     return joined(_obstacles(summary), tag("div.figures", tiles), tag("p.hint", runtime), inexact)
 
 

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from qcompiler.report.accuracy import stated_error
 from qcompiler.report.figures import Blocker, Fallback, Figures, InexactOutput, tensor_bytes
+from qcompiler.report.packages import package_nodes
 from qcompiler.report.text import summary_text
 from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
 from qcompiler.runtime.timing.bound import lower_bound_cycles
@@ -74,6 +75,7 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
             for index in node.outputs
             if node.inexact and index in graph.outputs
         ),
+        package_nodes=package_nodes(graph),
         other_fallbacks={
             entry.key: on_cpu[entry.graph]
             for entry in manifest.signatures

@@ -120,6 +120,12 @@ def unmodelled_text(summary: Figures) -> str:
     return f"{count}, run and timed here on the CPU (node {first.node}: {first.offense})"
 
 
+def package_texts(summary: Figures) -> Iterator[str]:
+    for op, nodes in summary.package_nodes.items():
+        listed = ", ".join(map(str, nodes[:_MOST_NODES])) + ", ..." * (len(nodes) > _MOST_NODES)
+        yield f"{op} takes {counted(len(nodes), 'node')} ({listed}); a stock phone lacks it"
+
+
 def _figures(s: Figures) -> Iterator[tuple[str, str]]:
     yield "runtime", runtime_text(s)
     if s.input_shapes:
@@ -128,6 +134,7 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
     yield "delegated", f"{s.nodes_delegated} of {counted(s.nodes, 'node')}, in {partitions}"
     if s.unmodelled:
         yield "unmodelled", unmodelled_text(s)
+    yield from (("op package", text) for text in package_texts(s))
     yield "latency", latency_text(s)
     if s.cycles:
         bounds = f"lower bound {s.lower_bound_cycles:,}, roofline {s.roofline_cycles:,}"

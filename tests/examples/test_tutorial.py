@@ -43,12 +43,12 @@ def test_every_block_runs(tmp_path, monkeypatch, capsys):
         qc.load("shapes.qctx")
 
 
-def test_every_mistake_and_every_public_op_is_listed():
+def test_every_mistake_and_every_input_of_a_public_op_is_explained():
     assert not [mistake for mistake in Mistake if mistake not in PAGE]
     table = PAGE[PAGE.index("### Built-in ops") : PAGE.index("## Native calls")]
-    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"^\| `.*?\|", table, re.MULTILINE)))
-    public = [name for name in builtin_package().ops if name.startswith("q::QNN_")]
-    assert sorted(f"q::QNN_{name}" for name in listed) == sorted(public)
+    public = [info for name, info in builtin_package().ops.items() if name.startswith("q::QNN_")]
+    names = {name for info in public for name in re.findall(r"[a-z_]+", str(info.input_names))}
+    assert names - {*re.findall(r"`([a-z_]+)`", table)} == {"parts"}
 
 
 def floats(*values):
