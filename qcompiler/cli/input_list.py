@@ -1,7 +1,6 @@
 """The files of `qtld-net-run`: its list of inputs, and the names of its results."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,12 +9,13 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from qcompiler.data.files import raw_bytes
+from qcompiler.data.lists import located, read_list
 from qcompiler.errors import InputError
 from qcompiler.files import user_path
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
-_ITEM = re.compile(r'(?:"[^"]*"|\S)+')
 _MOST_NAME_BYTES = 200
 _MOST_FOLDERS = 16
 
@@ -36,18 +36,14 @@ class InputFile(NamedTuple):
         try:
             found = user_path(self.path).stat().st_size
             problem = f"{self.path!r} has {found} bytes"
-            if found == _bytes(self.spec) or user_path(self.path).is_dir():
+            if found == raw_bytes(self.spec) or user_path(self.path).is_dir():
                 with user_path(self.path).open("rb") as file:
                     yield file
                 return
         except (OSError, ValueError) as error:
             problem = f"cannot read {self.path!r}: {getattr(error, 'strerror', None) or error}"
-        wanted = f"input {self.spec.name!r} takes {_bytes(self.spec)} bytes: {self.spec}"
+        wanted = f"input {self.spec.name!r} takes {raw_bytes(self.spec)} bytes: {self.spec}"
         raise InputError(f"{self.place}: {problem}; {wanted}")
-
-
-def _bytes(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * spec.dtype.itemsize
 
 
 def read_input_list(
@@ -57,50 +53,17 @@ def read_input_list(
     for spec in specs:
         if spec.dtype.kind == "O":
             raise InputError(f"input {spec.name!r} has a type that no raw file can hold")
-    try:
-        lines = user_path(path).read_text("utf-8-sig").split("\n")
-    except OSError as error:
-        raise InputError(f"cannot read the input list {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"the input list {path} is not text: save it as UTF-8") from error
-    names = [spec.name for spec in specs]
-    positions = {**aliases, **{n: at for at, n in enumerate(names) if names.count(n) == 1}}
-    inferences = []
-    for number, line in enumerate(map(str.strip, lines), 1):
-        if line and not line.startswith(("#", "%")):
-            place = f"{path}, line {number}"
-            paths = _paths(line, place, specs, positions)
-            inferences.append([InputFile(place, *pair) for pair in zip(paths, specs, strict=True)])
-            for file in inferences[-1]:
-                with file.opened():
-                    pass
-    if not inferences:
-        raise InputError(f"the input list {path} names no files: give a line for each inference")
+    inferences = [
+        [
+            InputFile(place, located(name, path), spec)
+            for name, spec in zip(paths, specs, strict=True)
+        ]
+        for place, paths in read_list(path, specs, aliases)
+    ]
+    for file in itertools.chain(*inferences):
+        with file.opened():
+            pass
     return inferences
-
-
-def _paths(
-    line: str, place: str, specs: Sequence[TensorSpec], positions: Mapping[str, int]
-) -> list[str]:
-    named: dict[int, str] = {}
-    rest = []
-    for item in _ITEM.findall(re.sub(r"(?<!\s)\s*:=\s*", ":=", line)):
-        name, has_name, path = item.replace('"', "").rpartition(":=")
-        if not has_name:
-            rest.append(path)
-        elif name not in positions:
-            raise InputError(f"{place}: the inputs are called {list(positions)}, not {name!r}")
-        elif positions[name] in named:
-            raise InputError(f"{place}: input {name!r} is given twice")
-        else:
-            named[positions[name]] = path
-    if len(named) + len(rest) != len(specs):
-        wanted = ", ".join(f"{spec.name!r} of {_bytes(spec)} bytes" for spec in specs)
-        raise InputError(
-            f"{place}: give one file for each input ({wanted}), not {len(named) + len(rest)}; "
-            "spaces separate them, so put a path that has some in double quotes"
-        )
-    return [named[at] if at in named else rest.pop(0) for at in range(len(specs))]
 
 
 def result_paths(names: Sequence[str]) -> list[PurePosixPath]:

@@ -2,11 +2,14 @@
 
 import argparse
 import json
+from functools import partial
 
-from qcompiler.cli.arrays import read_inputs
+from qcompiler.cli.data_flags import add_data_flags, given_data
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
 from qcompiler.compiling.compiler import compile
-from qcompiler.report.text import echo
+from qcompiler.data.dataset import inputs_of
+from qcompiler.report.text import counted, echo, printable
+from qcompiler.verifying.samples import worst_sample
 from qcompiler.verifying.text import verification_text
 from qcompiler.verifying.verify import MIN_SNR_DB, verify_context
 
@@ -17,7 +20,7 @@ MISMATCH = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .tflite file")
     parser.add_argument(
-        "inputs", nargs="*", metavar="INPUT", help=".npy or raw files; by default, random values"
+        "inputs", nargs="*", metavar="INPUT", help="a file for each; by default, random values"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the random inputs")
     parser.add_argument("--signature", metavar="KEY", help="by default, the main subgraph")
@@ -31,19 +34,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--checked", action="store_true", help="check each access against the plan")
     parser.add_argument("--all", action="store_true", help="list every tensor")
     parser.add_argument("--json", action="store_true", help="print every tensor, as JSON")
+    add_data_flags(parser)
     add_compile_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     model, signature = arguments.model, arguments.signature
     context = compile(model, **compile_keywords(arguments))
-    files = arguments.inputs
-    inputs = read_inputs(files, context.signature_inputs(signature)) if files else None
-    result = verify_context(
-        context, model, inputs, arguments.seed, signature, arguments.min_snr_db, arguments.checked
-    )
-    if arguments.json:
-        print(json.dumps(result.to_dict(), indent=2))
+    how = {name: vars(arguments)[name] for name in ("seed", "signature", "min_snr_db", "checked")}
+    check = partial(verify_context, context, model, **how)
+    if arguments.inputs or arguments.data is not None:
+        taken = inputs_of(context, signature)
+        data = given_data(arguments, arguments.inputs, taken[0])
+        result, sample, count = worst_sample(check, data, *taken)
     else:
+        result, sample, count = check(), None, 1
+    if arguments.json:
+        print(json.dumps(result.to_dict() | {"sample": sample, "samples": count}, indent=2))
+    else:
+        if arguments.data is not None or count > 1:
+            which = "the least precise" if result.ok else "the first to fail"
+            print(printable(f"Ran {counted(count, 'sample')}; {which} is {sample}."))
         echo(verification_text(result, arguments.all))
     return 0 if result.ok else MISMATCH

@@ -1,0 +1,228 @@
+"""Each sample's label, from a table, a list, its folder or the sample itself."""
+
+import csv
+import io
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qcompiler.data.dataset import Data
+from qcompiler.data.files import LABEL_FILES, Stored, read_text
+from qcompiler.data.samples import Sample, named
+from qcompiler.errors import InputError
+from qcompiler.files import AnyPath, user_path
+
+_LABEL_COLUMN = re.compile(r"(true)?(label|class|category|target|y|truth)(id|index|name|s)?")
+_FILE_COLUMN = re.compile(r"(file|image|img|picture|photo|sample|input)?(name|path|file|id)?")
+_GIVE_CLASSES = "give classes (--classes), with a name on each line in the order of the outputs"
+
+
+class Labels:
+    """Labels as indices of a model's `count` classes. If it is no classifier, as they were given.
+
+    Names are numbered by `data.classes`, or else in sorted order, as training tools number them.
+    """
+
+    def __init__(self, data: Data, count: int | None) -> None:
+        self._data, self._count = data, count
+        self._given: Mapping[str, Any] | Sequence[Any] | None = None
+        self.origin = "the samples"
+        """Where they come from, in words."""
+        source = data.labels
+        if source is None and data.path and data.names:
+            source = next(filter(Path.is_file, map(data.path.joinpath, LABEL_FILES)), None)
+        if isinstance(source, str | os.PathLike):
+            self._given, self.origin = _read_labels(source), str(source)
+        elif isinstance(source, Mapping):
+            self._given, self.origin = {_key(n): x for n, x in source.items()}, "the given labels"
+        elif source is not None:
+            self._given, self.origin = list(source), "the given labels"
+        elif data.names and all("/" in name for name in data.names):
+            self._given = _folder_labels(data.names)
+            self.origin = "the folders' names"
+        self._indices = self._numbering(is_required=source is not None)
+        if isinstance(self._given, Mapping):
+            self._given = _with_short_keys(self._given)
+        elif self._given is not None and data.names and data.names != sorted(data.names):
+            raise InputError(
+                f"{self.origin} has no file names, and the files of {data.path} sort differently "
+                "by letters and by numbers: give each row as file,label"
+            )
+
+    def attach(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        seen = 0
+        for sample in samples:
+            with named(sample.name):
+                label = sample.label if self._given is None else self._find(sample, seen)
+                label = label if label is None or self._count is None else self._index(label)
+            seen += 1
+            yield sample._replace(label=label)
+        is_whole = seen != self._data.limit and isinstance(self._given, Sequence)
+        if is_whole and len(self._given or ()) != seen:
+            raise InputError(
+                f"{self.origin} has {len(self._given or ())} labels for {seen} samples"
+            )
+
+    def _find(self, sample: Sample, number: int) -> Any:
+        given = self._given or ()
+        if not isinstance(given, Mapping):
+            if number >= len(given):
+                raise InputError(f"{self.origin} has no label for it, as it has only {len(given)}")
+            return given[number]
+        in_stack = self._data.names is None and sample.name.endswith("]")
+        name = re.sub(r"\[\d+\]$", "", sample.name) if self._data.labels is None else sample.name
+        for key in (*_tails(_key(name)), *[str(number)] * in_stack):
+            if isinstance(given.get(key), set):
+                raise InputError(f"{self.origin} has several labels for {key}: give its folder too")
+            if key in given:
+                return given[key]
+        raise InputError(f"{self.origin} has no label for it")
+
+    def _numbering(self, is_required: bool) -> dict[str, int | None]:
+        """Return each name's class: None for a name that several classes share."""
+        classes, count = self._data.classes, self._count
+        if count is None:
+            return {}
+        if classes is not None:
+            names = _read_classes(classes)
+            if len(names) != count:
+                raise InputError(f"classes has {len(names)} names, and the model {count} classes")
+            places = {name: index for index, name in reversed([*enumerate(names)])}
+            return {n: index if places[n] == index else None for index, n in enumerate(names)}
+        given = self._given.values() if isinstance(self._given, Mapping) else self._given or ()
+        names = sorted({label for label in given if isinstance(label, str)})
+        words = [name for name in names if _whole_number(name) is None]
+        if len(words) == len(names) == count:
+            return {name: index for index, name in enumerate(names)}
+        beyond = [n for n in names if not 0 <= (_whole_number(n) or 0) < count]
+        if is_required and words:
+            raise InputError(
+                f"{self.origin} has the label {words[0]!r}, and the model has {count} classes: "
+                f"give each label as a number from 0, or {_GIVE_CLASSES}"
+            )
+        if not is_required and (words or beyond):
+            if len(names) > 1:
+                text = f"{len(names)} folders cannot name the model's {count} classes"
+                warnings.warn(f"{text}: for accuracy, {_GIVE_CLASSES}", stacklevel=4)
+            self._given = None
+        return {}
+
+    def _index(self, label: Any) -> int:
+        count = self._count or 0
+        label = label.decode(errors="replace") if isinstance(label, bytes) else label
+        if isinstance(label, str) and label in self._indices:
+            if (index := self._indices[label]) is None:
+                raise InputError(f"several classes are called {label!r}: give its number")
+            return index
+        if np.size(label) == count > 1:  # It is one-hot.
+            return int(np.argmax(label))
+        if (index := _whole_number(label)) is None or not 0 <= index < count:
+            choices = " or a name in classes" * bool(self._indices)
+            raise InputError(f"its label {label!r} is no number from 0 to {count - 1}{choices}")
+        return index
+
+
+def _whole_number(label: Any) -> int | None:
+    if isinstance(label, str) and (match := re.fullmatch(r"([+-]?[0-9]{1,18})([.,]00?)?", label)):
+        return int(match[1])
+    return int(float(label)) if isinstance(label, Real) and float(label).is_integer() else None
+
+
+def _folder_labels(names: Sequence[str]) -> dict[str, str]:
+    """The class is the first folder that not all samples share, as in val/CLASS/images/."""
+    shared = len(Path(os.path.commonpath([Path(name).parent for name in names])).parts)
+    return {_key(name): name.split("/")[:-1][: shared + 1][-1] for name in names}
+
+
+def _key(name: object) -> str:
+    return str(name).replace("\\", "/").removeprefix("./")
+
+
+def _tails(key: str) -> list[str]:
+    """Return a path and its ends, the longest first, and then the same without the suffix."""
+    parts = key.split("/")
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    return tails + [os.path.splitext(tail)[0] for tail in tails]  # noqa: PTH122
+
+
+def _with_short_keys(labels: Mapping[str, Any]) -> dict[str, Any]:
+    """A table may name more folders than the data's path has. A set stands for a conflict."""
+    short: dict[str, Any] = {}
+    for key, label in labels.items():
+        for tail in _tails(key)[1 : key.count("/") + 1]:
+            if not np.array_equal(short.setdefault(tail, label), label):
+                short[tail] = set()
+    return short | dict(labels)
+
+
+def _read_classes(classes: AnyPath | Sequence[str]) -> list[str]:
+    if not isinstance(classes, str | os.PathLike):
+        return list(map(str, classes))
+    lines = map(str.strip, read_text(classes, "the classes").split("\n"))
+    return list(filter(None, lines))
+
+
+def _read_labels(path: AnyPath) -> dict[str, str] | list[Any]:
+    """Return labels by file, or in order if the table has a single column."""
+    if user_path(path).suffix.lower() == ".npy":
+        array = np.atleast_1d(Stored.at(user_path(path)).read())
+        return [row.item() if row.size == 1 else row for row in array]
+    try:
+        return _labels_of(_rows(read_text(path, "the labels")))
+    except (csv.Error, ValueError) as error:
+        raise InputError(f"cannot use the labels {path}: {error}") from error
+
+
+def _rows(text: str) -> list[tuple[int, list[str]]]:
+    lines = [line for line in text.split("\n") if line.strip()]
+    # The delimiter is in most lines, while a title or a file's name may hold any other.
+    counts = {mark: sum(mark in line for line in lines) for mark in "\t;,|"}
+    delimiter = max(counts, key=counts.__getitem__)
+    if 2 * counts[delimiter] < len(lines):
+        delimiter = " " if all(re.search(r"\.\w+\s+\S", line) for line in lines[1:][-2:]) else ","
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+    return [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
+
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    return cells[0].startswith(("# ", "sep="))
+
+
+def _labels_of(rows: list[tuple[int, list[str]]]) -> dict[str, str] | list[Any]:
+    columns, rows = _columns(rows)
+    if not rows:
+        raise ValueError("it has no rows")
+    labels: dict[str, str] = {}
+    for line, cells in rows:
+        *name, label = (cells[at] if at < len(cells) else "" for at in columns)
+        key = _key(name[0] if name else line)
+        if label and labels.setdefault(key, label) != label:
+            raise ValueError(f"line {line} gives {key} a second label")
+    return labels if len(columns) > 1 else [labels.get(str(line), "") for line, _ in rows]
+
+
+def _columns(rows: list[tuple[int, list[str]]]) -> tuple[list[int], list[tuple[int, list[str]]]]:
+    """Return the columns of the files, if any, and of the labels, and the rows under the header."""
+    width = max((sum(map(bool, cells)) for _, cells in rows), default=1)
+    for at, (_, cells) in enumerate(rows[:20]):
+        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+        labels = [n for n, word in enumerate(words) if _LABEL_COLUMN.fullmatch(word)]
+        names = [n for n, word in enumerate(words) if word and _FILE_COLUMN.fullmatch(word)]
+        if labels and (names or width == 1):
+            names.sort(key=lambda n: words[n] == "id")
+            if len({words[n] for n in labels}) < len(labels):
+                raise ValueError(f"it has two columns called {cells[labels[0]]}")
+            labels.sort(key=lambda n: words[n].endswith("name"))
+            return [*names[:1], labels[0]], [row for row in rows[at + 1 :] if row[1] != cells]
+    if width > 2:
+        raise ValueError("it has more than two columns: name two of them file and label")
+    used = sorted({n for _, cells in rows for n, cell in enumerate(cells) if cell})[:width]
+    has_header = len(used) > 1 and _LABEL_COLUMN.fullmatch(rows[0][1][-1].lower())
+    return used, rows[1:] if has_header else rows
