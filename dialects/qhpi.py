@@ -39,7 +39,6 @@ from qcompiler.dialects.attributes import (
 )
 from qcompiler.dialects.constants import ConstantAttr
 from qcompiler.dialects.directives import Each, Values
-from qcompiler.dialects.literals import LiteralAttr
 from qcompiler.dialects.locations import locate, nodes_of
 from qcompiler.dialects.verify import verify_definition_order
 from qcompiler.qhpi import DEFAULT_PACKAGE, AnyLayout, Kernel, Layout, OpInfo, OutputDef
@@ -333,5 +332,5 @@ def _verify_moves(op: Operation) -> None:
 QHPI = Dialect(
     "qhpi",
     [GraphOp, NoteOp, ConstantOp, ShapeOp, SliceOp, ConcatOp, ViewOp, CopyOp, PackageOp, ReturnOp],
-    [TensorType, BoxAttr, SourceRegionsAttr, ConstantAttr, PackagesAttr, LiteralAttr],
+    [TensorType, BoxAttr, SourceRegionsAttr, ConstantAttr, PackagesAttr],
 )

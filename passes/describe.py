@@ -20,11 +20,7 @@ def describe_graph(
     verdicts: Verdicts,
     programs: Sequence[tuple[Mapping[str, Any], Program]],
 ) -> Graph:
-    """The tensors of `original` first take the shapes that folding worked out."""
-    for tensor in folded.tensors:
-        if tensor.index >= 0:
-            source = original.tensors[tensor.index]
-            source.shape, source.is_dynamic = tensor.shape, tensor.is_dynamic
+    """`folded` has the same tensors as `original`, and its composites opened."""
     turns = sorted({epoch for epoch in verdicts.epochs.values() if epoch % 2})
     numbers = {epoch: number for number, epoch in enumerate(turns)}
     members: list[list[int]] = [[] for _ in turns]

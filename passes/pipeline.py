@@ -1,4 +1,4 @@
-"""The way through: a model's records in, a program for each partition out."""
+"""The way through: a model in, a program for each partition out."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 
+from qcompiler.dialects.tfl.importer import module_of
+from qcompiler.dialects.tfl.view import entry_views, model_of
 from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import (
     DoesNotFitError,
@@ -30,12 +32,13 @@ from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
 from qcompiler.passes.tfl.fold import FoldPass
-from qcompiler.passes.tfl.partition import PartitionPass, Verdicts, read_verdicts
+from qcompiler.passes.tfl.partition import Verdicts
+from qcompiler.passes.tfl.regions import PartitionPass, keep_placement, read_verdicts
+from qcompiler.passes.tfl.shapes import TRUE_SHAPES
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.program import Program
 from qcompiler.tflite.records import Model, Subgraph
-from qcompiler.tflite.tfl import import_model, read_subgraph, subgraph_ops
 
 IMPORT, EMIT = "import", "emit"
 _ON_TFL: tuple[ModulePass, ...] = (FoldPass(), PartitionPass())
@@ -45,9 +48,27 @@ PASSES: tuple[ModulePass, ...] = (*_ON_TFL, *_ON_WHOLE_OPS, *_ON_TILES)
 _MOST_LISTED = 10
 
 
+class Source(NamedTuple):
+    """What a compile starts from. It is not changed."""
+
+    model: Model | ModuleOp
+    name: str = "model"
+    has_true_shapes: bool = False
+    """Whether LiteRT has nothing to add to the records' shapes."""
+
+    def module(self) -> ModuleOp:
+        model = self.model
+        module = model.clone() if isinstance(model, ModuleOp) else module_of(model, self.name)
+        if self.has_true_shapes:
+            module.attributes[TRUE_SHAPES] = UnitAttr()
+        return module
+
+
 class Compiled(NamedTuple):
+    model: Model
+    """As it was when it was lowered, with all that passes had done to it."""
     subgraphs: list[tuple[Subgraph, Verdicts]]
-    """With their shapes worked out again, and composites inlined."""
+    """Those that are compiled in their own right, with their composites opened."""
     programs: list[tuple[Mapping[str, Any], Program]]
     """Each with its edges: its subgraph, its partition, and its input and output tensors."""
     constants: list[Array]
@@ -70,11 +91,11 @@ class Pipeline:
         for name in self.extra_passes.keys() - stages:
             raise OptionError(f"passes names the stage {name!r}: choose from {', '.join(stages)}")
 
-    def run(self, model: Model) -> Compiled:
+    def run(self, source: Source) -> Compiled:
         """Compile, leaving to the CPU each node that turns out not to fit or to have no kernel."""
         while True:
             with self._falling_back():
-                if compiled := self._attempt(model):
+                if compiled := self._attempt(source):
                     return compiled
 
     @contextmanager
@@ -89,14 +110,16 @@ class Pipeline:
             new = [(error.subgraph, node, rule, text) for node, text in error.reasons.items()]
             self.settings = self.settings._replace(failures=(*self.settings.failures, *new))
 
-    def _attempt(self, model: Model) -> Compiled | None:
+    def _attempt(self, source: Source) -> Compiled | None:
         with self._timer(IMPORT):
-            module = import_model(model)
+            module = source.module()
             configure(module, self.settings, self.registry)
         self._after(IMPORT, module)
         for stage in _ON_TFL:
             self._apply(stage, module)
-        subgraphs = [(read_subgraph(op), read_verdicts(op)) for op in subgraph_ops(module)]
+        views = entry_views(module)
+        model = model_of(module, views)
+        subgraphs = [(view.opened, read_verdicts(view)) for view in views]
         if self.strict:
             _refuse_fallbacks(subgraphs)
         for stage in _ON_WHOLE_OPS:
@@ -108,7 +131,7 @@ class Pipeline:
             with self._timer(EMIT):
                 emitted.append((edges, emitter.emit(placed)))
         with self._timer(EMIT):
-            return Compiled(subgraphs, emitted, emitter.constants())
+            return Compiled(model, subgraphs, emitted, emitter.constants())
 
     def _plan(self, module: ModuleOp) -> Sequence[tuple[Mapping[str, Any], Placed]] | None:
         """Search on plain data. Only if someone looks are the winning passes run on the IR."""
@@ -143,6 +166,20 @@ class Pipeline:
             with self._timer(extra.name):
                 extra.apply(Context(), module)
             self._show(extra.name, module, is_suspect=True)
+        if self.extra_passes.get(name):
+            self._catch_up(name, module)
+
+    def _catch_up(self, name: str, module: ModuleOp) -> None:
+        """Users' passes may have edited the model, so what was worked out from it is stale."""
+        stages = [IMPORT, *(stage.name for stage in _ON_TFL)]
+        if name not in stages:
+            return
+        module.attributes.pop(TRUE_SHAPES, None)
+        if name == PartitionPass.name:
+            keep_placement(module)
+        for stage in _ON_TFL[: stages.index(name)]:
+            with self._timer(stage.name):
+                stage.apply(Context(), module)
 
     def _show(self, name: str, module: ModuleOp, is_suspect: bool = False) -> None:
         if (self.watch or is_suspect) and (problem := problem_in(module)):

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from qcompiler.authoring.check import check_package
     from qcompiler.authoring.findings import CheckReport
     from qcompiler.compiling.compiler import compile
+    from qcompiler.compiling.modules import export_tflite, import_model
     from qcompiler.compiling.sweeps import sweep
     from qcompiler.report.comparison import compare
     from qcompiler.report.figures import Blocker, Fallback, InexactOutput
@@ -78,6 +79,8 @@ __all__ = [
     "compare",
     "compile",
     "draw_layout",
+    "export_tflite",
+    "import_model",
     "load",
     "sweep",
     "verify",
@@ -86,6 +89,8 @@ __all__ = [
 _MODULES = {
     "check_package": "authoring.check",
     "compile": "compiling.compiler",
+    "export_tflite": "compiling.modules",
+    "import_model": "compiling.modules",
     "CheckReport": "authoring.findings",
     "Blocker": "report.figures",
     "Fallback": "report.figures",
@@ -107,7 +112,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("delegate", "qhpi", "targets"):
+    if name in ("delegate", "qhpi", "targets", "tfl"):
         return import_module(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -6,6 +6,8 @@ MAX_NODES = 50_000
 """In all subgraphs together."""
 MAX_TENSORS = 200_000
 """In all subgraphs together."""
+MAX_COMPOSITE_DEPTH = 32
+"""Composites within composites. Those that lie deeper are left to the CPU."""
 MAX_RANK = 8
 MAX_TENSOR_BYTES = 2 << 30
 MAX_TILES = 200_000
@@ -16,7 +18,7 @@ MAX_CONCATENATED = 32_768
 MAX_DESCRIPTION_BYTES = 32 << 20
 """Names, shapes, scales and options, counted at each use, as a file may point at one many times."""
 MAX_EXPANDED_BYTES = 512 << 20
-"""Sparse and 4-bit constants, once they are dense and unpacked."""
+"""Sparse constants, once they are dense."""
 MAX_FOLDED_BYTES = 256 << 20
 """What nodes compute from constants alone, beyond FOLDED_GROWTH times the constants themselves."""
 FOLDED_GROWTH = 16

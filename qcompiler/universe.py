@@ -8,7 +8,7 @@ from xdsl.universe import Universe
 
 _PASSES = {
     "tfl-fold": "tfl.fold:FoldPass",
-    "tfl-partition": "tfl.partition:PartitionPass",
+    "tfl-partition": "tfl.regions:PartitionPass",
     "tfl-lower": "lowering.lower:LowerPass",
     "qhpi-early-rewrite": "qhpi.rewrite:EarlyRewritePass",
     "qhpi-choose-layouts": "qhpi.kernels.layouts:ChooseLayoutsPass",
@@ -32,5 +32,5 @@ UNIVERSE = Universe(
         name: _lazy(f"dialects.{name}:{name.upper()}") for name in ("tfl", "qhpi", "htp")
     },
     all_passes={name: _lazy(f"passes.{place}") for name, place in _PASSES.items()},
-    all_frontends={"tflite": _lazy("tflite.tfl:TfliteFrontend")},
+    all_frontends={"tflite": _lazy("compiling.modules:TfliteFrontend")},
 )

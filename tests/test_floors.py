@@ -14,19 +14,20 @@ GROUND = {"errors", "files", "forks", "kinds", "limits", "version"}
 TOP = 4
 FLOORS = {
     **dict.fromkeys(["xdsl", "ai_edge_litert", *GROUND], 0),
-    **dict.fromkeys(["qhpi", "targets"], 1),
+    **dict.fromkeys(["qhpi", "targets", "tflite"], 1),
     **dict.fromkeys(["dialects", "runtime", "ops"], 2),
-    **dict.fromkeys(["passes", "tflite", "litert", "universe"], 3),
+    **dict.fromkeys(["passes", "litert", "universe"], 3),
 }
 MAY_IMPORT = {
     "qcompiler/qhpi": {"qhpi"},
     "qcompiler/targets": {"targets", "qhpi"},
     "qcompiler/ops": {"ops", "qhpi"},
     "runtime": {"runtime", "qhpi", "targets"},
-    "dialects": {"dialects", "ops", "qhpi", "xdsl"},
-    "qcompiler/tflite": {"tflite", "dialects", "xdsl"},
+    "dialects": {"dialects", "ops", "qhpi", "tflite", "xdsl"},
+    "qcompiler/tflite": {"tflite"},
     "qcompiler/litert": {"litert", "tflite", "runtime", "qhpi", "ai_edge_litert"},
-    "passes": {"passes", "universe", "dialects", "tflite", "qhpi", "targets", "runtime", "xdsl"},
+    "passes": {"passes", "universe", "dialects", "tflite", "litert"}
+    | {"qhpi", "targets", "runtime", "xdsl"},
 }
 
 

@@ -1,36 +1,41 @@
 """Turns each partition into a graph of package ops.
 
-    %y = tfl.op 3 "RELU" (%x) {epoch = 1} : !tfl.tensor<1x8xint8, 0.05, -128>
-becomes, between casts from and to the source's own bytes,
-    %y = qhpi.op "q::..." (%x, ...) {nodes = [3]} : !qhpi.tensor<1x1x1x8xquint8, 0, 0.05>
+    %y = tfl.relu(%x) : !tfl.tensor<1x8xint8, 0.05:-128>
+becomes a `qhpi.op`, between casts from and to the source's own bytes. The model's own ops go.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.pattern_rewriter import PatternRewriteWalker
 
+from qcompiler.dialects import tfl
+from qcompiler.dialects.locations import value_name
+from qcompiler.dialects.tfl.ops import TflOp
+from qcompiler.dialects.tfl.view import View, entry_ops, positions_of
 from qcompiler.errors import PackageError
 from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.claims import lowering_for, why_declined
-from qcompiler.passes.lowering.dilation import dilations
+from qcompiler.passes.lowering.dilation import DilateConvolution
 from qcompiler.passes.lowering.norms import Norm, norms
 from qcompiler.passes.lowering.spelled_norms import SpelledNorm, spelled_norms
 from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
 from qcompiler.passes.qhpi.graph.nodes import ERROR, RETURN, Node, Value
+from qcompiler.passes.qhpi.graph.provenance import Sources, merged
 from qcompiler.passes.qhpi.rewrite import taken_by_plugins
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.partition import Cut, cuts, read_verdicts
+from qcompiler.passes.tfl.partition import Cut, cuts
+from qcompiler.passes.tfl.regions import read_verdicts
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
 from qcompiler.runtime.program import DECLINED_STAGE
 from qcompiler.tflite import records
-from qcompiler.tflite.tfl import read_subgraph, subgraph_ops
 
 INEXACT = "inexact"
 """The stage of a note that says why a node's integers may differ from LiteRT's."""
@@ -42,59 +47,91 @@ class LowerPass(ModulePass):
     name = "tfl-lower"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for subgraph_op in subgraph_ops(op):
-            subgraph, graphs = read_subgraph(subgraph_op), []
-            for number, cut in enumerate(cuts(subgraph, read_verdicts(subgraph_op).epochs)):
+        graphs, positions = [], positions_of(op)
+        for subgraph_op in entry_ops(op):
+            dilated = _dilate(subgraph_op)
+            view = View(subgraph_op, positions, numbers_new=False)
+            ops = {node: own for own, node in view.nodes.items()}
+            for number, cut in enumerate(cuts(view.opened, read_verdicts(view).epochs)):
                 edges = {
-                    "subgraph": subgraph.index,
+                    "subgraph": view.opened.index,
                     "partition": number,
                     "inputs": tuple(tensor.index for tensor in cut.inputs),
                     "outputs": tuple(tensor.index for tensor in cut.outputs),
                 }
-                graphs.append(write_graph(lower(cut, Graph(*configuration(op), edges))))
-            Rewriter.replace_op(subgraph_op, graphs, [])
+                graph = Graph(*configuration(op), edges)
+                graphs.append(write_graph(_lower(cut, graph, ops, dilated)))
+        for old in [old for old in op.ops if isinstance(old, TflOp)]:
+            op.body.block.detach_op(old)
+        op.body.block.add_ops(graphs)
+        op.attributes = {key: own for key, own in op.attributes.items() if key[:4] != "tfl."}
 
 
-def lower(cut: Cut, graph: Graph, fuses: bool = True) -> Graph:
+def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
+    """Rewrite the partitions' dilated convolutions, and return the ops that now stand for them."""
+    pattern = DilateConvolution()
+    for op in subgraph.block.ops:
+        if isinstance(op, tfl.PartitionOp) and any(map(_is_batch_to_space, op.walk())):
+            PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(op.regions[0])
+    return pattern.made
+
+
+def _is_batch_to_space(op: Operation) -> bool:
+    return op.name == "tfl.batch_to_space_nd"
+
+
+def _lower(
+    cut: Cut,
+    graph: Graph,
+    ops: Mapping[records.Node, Operation],
+    dilated: set[object],
+    fuses: bool = True,
+) -> Graph:
     """Fill an empty graph. Unless it `fuses`, norms stay spelled out."""
     graph.callback = Callback(DEFAULT_PACKAGE, "lowering", may_build=True)
     is_wide = graph.settings.precision == "fp32"
     builder = Builder(graph.sink, ElementType.FLOAT32 if is_wide else ElementType.FLOAT16)
     for tensor in cut.inputs:
-        builder.bind(tensor, graph.add_input(edge_definition(tensor)))
-    dilated = dilations(cut.nodes, cut.outputs)
-    layers, spelled = _norms(cut, graph) if fuses else ({}, {})
+        builder.bind(tensor, graph.add_input(edge_definition(tensor), value_name(tensor.name)))
+    layers, spelled = _norms(cut, graph, ops) if fuses else ({}, {})
+    sources = {node: _sources(node, ops[node]) for node in cut.nodes}
+    by_index = {node.index: own for node, own in sources.items()}
     for node in cut.nodes:
-        graph.sources = (node.index,)
-        if node in dilated:
+        graph.sources = sources[node]
+        if ops[node] in dilated:
             graph.note(graph.sources, "lowering", "part of a dilated convolution")
         if is_folded(node):
             graph.note(graph.sources, "fold", "its result is known at compile time")
         elif node in spelled:
-            layer, graph.sources = spelled[node]
+            layer, indices = spelled[node]
+            graph.sources = merged([by_index[index] for index in indices], sources[node])
             for index in graph.sources:
                 graph.note((index,), "lowering", f"part of a spelled-out {layer.op}")
             _bind(node, layer.lower(builder), builder, graph)
         elif node not in layers:
-            node = dilated.get(node, node)
             _bind(node, _lowered(node, builder, graph), builder, graph)
         elif norm := layers[node]:
             graph.note(graph.sources, "lowering", f"its body is one {norm.op}")
             _bind(node, norm.lower(builder), builder, graph)
-    producers = {tensor: node.index for node in cut.nodes for tensor in node.outputs}
+    producers = {tensor: sources[node] for node in cut.nodes for tensor in node.outputs}
     outputs = []
     for tensor in cut.outputs:
-        graph.sources = (producers[tensor],)
+        graph.sources = producers[tensor]
         outputs.append(cast(Value, builder.at_edge(tensor)))
     graph.callback = None
     graph.sink = Node(graph, RETURN, outputs, ())
-    ops = (node for node in graph.nodes() if node.is_package_op)
-    graph.ops = sorted(ops, key=lambda op: op.sources)  # The file's order, not that of the walk.
+    made = (node for node in graph.nodes() if node.is_package_op)
+    graph.ops = sorted(made, key=lambda op: op.sources)  # The file's order, not that of the walk.
     return graph
 
 
+def _sources(node: records.Node, op: Operation) -> Sources:
+    name = op.results[0].name_hint if op.results else None
+    return Sources((node.index,), op.location, name, op.attributes)
+
+
 def _norms(
-    cut: Cut, graph: Graph
+    cut: Cut, graph: Graph, ops: Mapping[records.Node, Operation]
 ) -> tuple[dict[records.Node, Norm | None], dict[records.Node, SpelledNorm]]:
     """Packages go first, so a trial without these fusions finds the nodes to leave to them."""
 
@@ -104,7 +141,8 @@ def _norms(
 
     found, registry = among(cut.nodes), graph.registry
     if any(found) and (registry.patterns or registry.claims):
-        taken = taken_by_plugins(lower(cut, Graph(graph.settings, registry, graph.edges), False))
+        trial = Graph(graph.settings, registry, graph.edges)
+        taken = taken_by_plugins(_lower(cut, trial, ops, set(), fuses=False))
         return among([node for node in cut.nodes if node.index not in taken])
     return found
 

@@ -1,32 +1,37 @@
 """Inlines composites, works out every shape again, and folds what is known at compile time.
 
-    %s = tfl.op 0 "SHAPE" (%x) : !tfl.tensor<int32>
+    %s = tfl.shape(%x) : !tfl.tensor<int32>
 becomes
-    %s = tfl.op 0 "SHAPE" (%x) {folded = [dense [1, 8]]} : !tfl.tensor<2xint32>
+    %s = tfl.shape(%x) <{folded = [#qhpi.data<int32[2] = [1, 8]>]}> : !tfl.tensor<2xint32>
 
 A folded node stays in the graph, since a consumer on the CPU still needs it.
 """
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import ArrayAttr, ModuleOp, UnitAttr
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
+from qcompiler.dialects.constants import Constant, ConstantAttr
+from qcompiler.dialects.tfl.view import View, entry_views, model_of
 from qcompiler.errors import ModelError
 from qcompiler.limits import FOLDED_GROWTH, MAX_FOLDED_BYTES
 from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.inline import inlined_nodes
+from qcompiler.passes.tfl.inline import inline_composites
+from qcompiler.passes.tfl.regions import dissolve_partitions
+from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
+from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.checks import check_shape
-from qcompiler.tflite.records import DTYPES, Node, Subgraph, Tensor
-from qcompiler.tflite.tfl import read_subgraph, subgraph_op, subgraph_ops
+from qcompiler.tflite.records import DTYPES, Model, Node, Subgraph, Tensor
 
 _MOST_GROWTH_BYTES = 16 << 20
 """By how much a folded result may outgrow four times its inputs."""
@@ -34,58 +39,106 @@ _MOST_GROWTH_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class FoldPass(ModulePass):
-    """Only the subgraphs that are compiled in their own right remain."""
+    """It works on the subgraphs that are compiled in their own right, and may run again."""
 
     name = "tfl-fold"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         _, registry = configuration(op)
-        subgraphs = {old: read_subgraph(old) for old in subgraph_ops(op)}
-        bodies = {subgraph.index: subgraph for subgraph in subgraphs.values()}
-        for old, subgraph in subgraphs.items():
-            if old.field("is_entry"):
-                inlined = replace(subgraph, nodes=list(inlined_nodes(subgraph, bodies)))
-                fold(inlined, registry)
-                Rewriter.replace_op(old, subgraph_op(inlined, is_entry=True))
-            else:
-                Rewriter.erase_op(old)
+        dissolve_partitions(op)
+        inline_composites(op)
+        views = entry_views(op, folded=False)
+        nodes = [node for view in views for node in view.opened.nodes]
+        if TRUE_SHAPES not in op.attributes and needs_litert(nodes, registry):
+            _ask_litert(op, views)
+        op.attributes[TRUE_SHAPES] = UnitAttr()
+        for view in views:
+            walker = PatternRewriteWalker(FoldNode(view, registry), apply_recursively=False)
+            walker.rewrite_region(view.op.regions[0])
+            view.write_types()
+
+
+class FoldNode(RewritePattern):
+    """Ops must be visited in order: each reads what was worked out for those before it."""
+
+    def __init__(self, view: View, registry: Registry) -> None:
+        self._registry, self._budget = registry, _Budget(view.opened)
+        leaves = set(view.opened.nodes)
+        self._nodes = {op: node for op, node in view.nodes.items() if node in leaves}
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if node := self._nodes.get(op):
+            _fold_node(node, self._registry, self._budget)
+            op.properties.pop("folded", None)
+            if is_folded(node):
+                values = (ConstantAttr(Constant(tensor.values)) for tensor in node.outputs)
+                op.properties["folded"] = ArrayAttr(values)
+
+
+def forget_results(module: ModuleOp) -> None:
+    """Undo what passes have noted on a model, which may have been edited since."""
+    dissolve_partitions(module)
+    module.attributes.pop(TRUE_SHAPES, None)
+    for op in module.walk():
+        for key in ("folded", "refusal"):
+            op.properties.pop(key, None)
 
 
 def fold(subgraph: Subgraph, registry: Registry) -> None:
-    """Set the shape of every result that has a lowering, and the data of those that are known."""
+    """Fold records in place, where there is no IR."""
     budget = _Budget(subgraph)
     for node in subgraph.nodes:
-        lowering = lowering_for(node, registry)
-        if lowering is None:
-            continue
-        inputs = node.present_inputs
-        shapes = None if any(t.is_dynamic for t in inputs) else lowering.shapes(node)
-        if shapes is not None and len(shapes) != len(node.outputs):
-            raise ModelError(f"{node} has {len(node.outputs)} outputs, not {len(shapes)}")
-        for position, tensor in enumerate(node.outputs):
-            tensor.is_dynamic = shapes is None
-            if shapes is not None:
-                tensor.shape = _checked(node, tensor, tuple(map(int, shapes[position])))
-        if shapes is not None:
-            budget.charge(node, lowering)
-        if shapes is not None and lowering.fold and _is_foldable(node, lowering):
-            for tensor, values in zip(node.outputs, lowering.fold(node) or (), strict=False):
-                tensor.data = np.asarray(values, DTYPES[tensor.type]).reshape(tensor.shape)
-                tensor.data.flags.writeable = False
+        _fold_node(node, registry, budget)
+
+
+def _ask_litert(module: ModuleOp, views: list[View]) -> None:
+    """It is not told of a resize that has made a custom op's results dynamic, so those stay so."""
+    from qcompiler.litert.shapes import refresh_shapes
+    from qcompiler.tflite.writer import model_chunks
+
+    model = model_of(module, views)
+    dynamic = [tensor for view in views for tensor in view.subgraph.tensors if tensor.is_dynamic]
+    with for_litert(list(model_chunks(Model(model.subgraphs, model.signatures)))) as source:
+        refresh_shapes(source, model)
+    for tensor in dynamic:
+        tensor.is_dynamic = True
+
+
+def _fold_node(node: Node, registry: Registry, budget: "_Budget") -> None:
+    """Set the shapes of a node's results if it has a lowering, and their data if it is known."""
+    lowering = lowering_for(node, registry)
+    if lowering is None:
+        return
+    shapes = None if any(t.is_dynamic for t in node.present_inputs) else lowering.shapes(node)
+    if shapes is not None and len(shapes) != len(node.outputs):
+        raise ModelError(f"{node} has {len(node.outputs)} outputs, not {len(shapes)}")
+    for tensor in node.outputs:
+        tensor.is_dynamic = shapes is None
+    if shapes is None:
+        return
+    for tensor, shape in zip(node.outputs, shapes, strict=True):
+        tensor.shape = _checked(node, tensor, tuple(map(int, shape)))
+        if len(shape) != len(tensor.shape_signature or ()):
+            tensor.shape_signature = None
+    budget.charge(node, lowering)
+    if lowering.fold and _is_foldable(node, lowering):
+        for tensor, values in zip(node.outputs, lowering.fold(node) or (), strict=False):
+            tensor.data = np.asarray(values, DTYPES[tensor.type]).reshape(tensor.shape)
+            tensor.data.flags.writeable = False
 
 
 class _Budget:
     """Bounds what this pass and the rewrites compute from constants: each may outgrow the last."""
 
     def __init__(self, subgraph: Subgraph) -> None:
-        read = (tensor.data for node in subgraph.nodes for tensor in node.present_inputs)
-        stored = {data.ctypes.data: data.nbytes for data in read if data is not None}
+        read = {t for node in subgraph.nodes for t in node.present_inputs if t.is_constant}
+        stored = {t.packed or t.values.ctypes.data: _bytes([t]) for t in read}
         self._known: set[Tensor] = set()
         self._left = self._limit = MAX_FOLDED_BYTES + FOLDED_GROWTH * sum(stored.values())
 
     def charge(self, node: Node, lowering: Lowering) -> None:
         inputs = [] if lowering.reads_shapes_only else node.present_inputs
-        is_known = all(tensor in self._known or tensor.data is not None for tensor in inputs)
+        is_known = all(tensor in self._known or _has_values(tensor) for tensor in inputs)
         if is_known and _grows_modestly(node, inputs):
             self._known.update(node.outputs)
             self._left -= _bytes(node.outputs)
@@ -94,6 +147,11 @@ class _Budget:
                     f"{node}: what the model computes from constants alone passes the limit of "
                     f"{self._limit} bytes"
                 )
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """Asking for `data` would unpack it."""
+    return tensor.is_constant and tensor.type in DTYPES
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -115,9 +173,9 @@ def _checked(node: Node, tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, .
 
 def _is_foldable(node: Node, lowering: Lowering) -> bool:
     inputs = node.present_inputs
-    if not lowering.reads_shapes_only and any(t.data is None or t.is_variable for t in inputs):
+    if not lowering.reads_shapes_only and any(not _has_values(t) or t.is_variable for t in inputs):
         return False
     if not all(tensor.has_finite_scales for tensor in (*inputs, *node.outputs)):
         return False
-    constants = (tensor for tensor in inputs if tensor.data is not None)
+    constants = (tensor for tensor in inputs if _has_values(tensor))
     return all(t.type in DTYPES for t in node.outputs) and _grows_modestly(node, constants)

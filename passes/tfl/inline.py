@@ -1,60 +1,88 @@
-"""Opens composites, so that their bodies are lowered like any other nodes."""
+"""Gives each composite its own copy of its body, whose nodes are then lowered like any others.
 
-import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+    %y = tfl.stablehlo_composite(%x) <{name = "odml.gelu", decomposition_subgraph_index = @gelu}>
+gains the region
+    {^bb0(%a): %b = tfl.gelu(%a)  tfl.return(%b)}
 
+The composite stays one node: a runtime judges it whole, and its body is never split.
+"""
+
+from functools import cache
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+
+from qcompiler.dialects import tfl
+from qcompiler.dialects.tfl.nodes import COMPOSITE
+from qcompiler.dialects.tfl.ops import returned
+from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
 from qcompiler.errors import ModelError
-from qcompiler.limits import MAX_NODES
-from qcompiler.tflite.records import Node, Subgraph
-
-COMPOSITE = "STABLEHLO_COMPOSITE"
-NOT_INLINED = "not_inlined"
-"""The option that says why a composite was left whole."""
+from qcompiler.limits import MAX_COMPOSITE_DEPTH, MAX_NODES
 
 
-def inlined_nodes(subgraph: Subgraph, bodies: Mapping[int, Subgraph]) -> Iterator[Node]:
-    """Yield the nodes with composites opened. Their inner tensors get negative indices."""
-    indices = itertools.count(-2, -1)
-    pending = subgraph.nodes[::-1]
-    for _ in range(2 * MAX_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        body = bodies.get(node.called_subgraphs[0]) if node.op == COMPOSITE else None
-        if body is None:
-            yield node
-            continue
-        if obstacle := _obstacle(node, body):
-            yield replace(node, options={**node.options, NOT_INLINED: obstacle})
-            continue
-        own = dict(zip(body.inputs, node.present_inputs, strict=True))
-        own.update(zip(body.outputs, node.outputs, strict=True))
-        own |= {t: replace(t, index=next(indices)) for t in body.tensors if t not in own}
-        for inner in reversed(body.nodes):
-            inputs = tuple(tensor and own[tensor] for tensor in inner.inputs)
-            outputs = tuple(own[tensor] for tensor in inner.outputs)
-            pending.append(replace(inner, index=node.index, inputs=inputs, outputs=outputs))
-    raise ModelError(f"the composites open into more than {MAX_NODES} nodes, or hold themselves")
+def inline_composites(module: ModuleOp) -> None:
+    entries = [op for op in entry_ops(module) if _composites(op.block)]
+    pattern = InlineComposite(module) if entries else None
+    for entry in entries:
+        assert pattern
+        if pattern.size(entry.symbol, 0) > MAX_NODES:
+            raise ModelError(f"the composites open into more than {MAX_NODES} nodes")
+        PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(entry.regions[0])
 
 
-def _obstacle(node: Node, body: Subgraph) -> str | None:
+class InlineComposite(RewritePattern):
+    def __init__(self, module: ModuleOp) -> None:
+        self._bodies = {op.symbol: op.regions[0] for op in subgraph_ops(module)}
+        self.size = cache(self._size)
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if isinstance(op, tfl.op_class(COMPOSITE)):
+            self._inline(op, 1)
+
+    def _inline(self, op: tfl.NodeOp, depth: int) -> None:
+        body = op.regions[0] if op.regions else self._bodies[op.callees[0]]
+        too_deep = f"it lies within {MAX_COMPOSITE_DEPTH} others" * (depth > MAX_COMPOSITE_DEPTH)
+        op.not_inlined = too_deep or _obstacle(op, body.block) or ""
+        if not op.not_inlined and not op.regions:
+            op.add_region(body.clone())
+            for inner in op.regions[0].walk():
+                if isinstance(inner, tfl.NodeOp):
+                    inner.location = op.location
+            for inner in _composites(op.regions[0].block):
+                self._inline(inner, depth + 1)
+
+    def _size(self, symbol: str, depth: int) -> int:
+        """Count the nodes that a subgraph opens into, before any is copied."""
+        block = self._bodies[symbol].block
+        inner = _composites(block) if depth < MAX_COMPOSITE_DEPTH else []
+        own = sum(isinstance(op, tfl.NodeOp) for op in block.ops) - len(inner)
+        return own + sum(max(self.size(op.callees[0], depth + 1), 1) for op in inner)
+
+
+def _composites(block: Block) -> list[tfl.NodeOp]:
+    return [op for op in block.ops if isinstance(op, tfl.op_class(COMPOSITE))]
+
+
+def _obstacle(op: tfl.NodeOp, body: Block) -> str | None:
     """Say why a body's nodes cannot take the composite's own operands, if they cannot."""
-    outer, inner = (*node.present_inputs, *node.outputs), (*body.inputs, *body.outputs)
-    if (len(node.outputs), len(outer)) != (len(body.outputs), len(inner)):
+    results = list(returned(body))
+    is_alike = (len(op.operands), len(op.results)) == (len(body.args), len(results))
+    if not is_alike or not results or None in op.inputs:
         return "its body has other operands than it has"
-    computed = {tensor for inner_node in body.nodes for tensor in inner_node.outputs}
-    for position, result in enumerate(body.outputs):
-        if result in body.inputs:
+    for position, result in enumerate(results):
+        if result.owner is body:
             return f"its result {position} is one of its inputs, unchanged"
-        if result not in computed:
+        if not isinstance(result.owner, tfl.NodeOp):
             return f"its result {position} is a constant"
-        if result in body.outputs[:position]:
+        if result in results[:position]:
             return f"its result {position} repeats an earlier one"
     # LiteRT copies bytes across the edge, so the body reads them with its own scales.
-    for given, own in zip(outer, inner, strict=True):
-        if given.type != own.type:
-            return f"{given} is {given.type}, and {own.type} in its body"
-        if given.quantization != own.quantization:
-            return f"{given} has another scale or zero point in its body"
+    for side, outer, inner in (("input", op.operands, body.args), ("result", op.results, results)):
+        for position, pair in enumerate(zip(outer, inner, strict=True)):
+            given, own = map(tfl.type_of, pair)
+            if given.element != own.element:
+                return f"its {side} {position} is {given.element}, and {own.element} in its body"
+            if given.quantization != own.quantization:
+                return f"its {side} {position} has another scale or zero point in its body"
     return None

@@ -1,30 +1,18 @@
 """Decides where each node runs, in as few partitions as dependencies allow.
 
-    %y = tfl.op 0 "CONV_2D" (...) {epoch = 1}
-    %z = tfl.op 1 "WHERE" (%y) {epoch = 2, refusal = ["op-list", ...]}
-
 The CPU and the NPU take turns, called epochs, and each node goes into the first that it can.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from msgspec.structs import astuple
-from xdsl.context import Context
-from xdsl.dialects import builtin
-from xdsl.passes import ModulePass
-
-from qcompiler.dialects import tfl
-from qcompiler.errors import OptionError
 from qcompiler.passes.lowering.builder import ELEMENT_TYPES
-from qcompiler.passes.settings import Settings, configuration
+from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl.support import is_folded, judge, refusal
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.records import Node, Subgraph, Tensor
-from qcompiler.tflite.tfl import node_ops, read_subgraph, subgraph_ops
 
 
 class Verdicts(NamedTuple):
@@ -41,30 +29,6 @@ class Cut(NamedTuple):
     nodes: list[Node]
     inputs: list[Tensor]
     outputs: list[Tensor]
-
-
-@dataclass(frozen=True)
-class PartitionPass(ModulePass):
-    name = "tfl-partition"
-
-    def apply(self, ctx: Context, op: builtin.ModuleOp) -> None:
-        for subgraph_op in subgraph_ops(op):
-            epochs, refusals = partition(read_subgraph(subgraph_op), *configuration(op))
-            for node_op in node_ops(subgraph_op):
-                index = node_op.field("index")
-                node_op.set_field("epoch", epochs[index])
-                if index in refusals:
-                    node_op.set_field("refusal", astuple(refusals[index]))
-
-
-def read_verdicts(subgraph_op: tfl.SubgraphOp) -> Verdicts:
-    ops = {op.field("index"): op for op in node_ops(subgraph_op)}
-    if any(op.epoch is None for op in ops.values()):
-        raise OptionError("the nodes have no epochs yet: run tfl-partition first")
-    return Verdicts(
-        {index: op.field("epoch") for index, op in ops.items()},
-        {index: Refusal(*op.field("refusal")) for index, op in ops.items() if op.refusal},
-    )
 
 
 def partition(
@@ -87,7 +51,7 @@ def partition(
         units[node.index].append(node)
         if found := judge(subgraph.index, node, settings, registry, refused.get(node.index)):
             refusals.setdefault(node.index, found)
-    keeps_order = bool(refused)
+    keeps_order = settings.runtime == "litert" and bool(refused)
     draw = _in_file_order if keeps_order else _epochs
     epochs = draw(subgraph, units, refusals)
     sizes = Counter(epoch for epoch in epochs.values() if epoch % 2)

@@ -6,10 +6,10 @@ from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl import delegate
 from qcompiler.passes.tfl.backends import BACKEND_RULES
-from qcompiler.passes.tfl.inline import NOT_INLINED
 from qcompiler.passes.tfl.runtime_rule import first_broken
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Refusal
+from qcompiler.tflite.options import NOT_INLINED
 from qcompiler.tflite.records import Node
 
 _REASONS = {

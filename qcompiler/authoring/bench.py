@@ -13,7 +13,7 @@ from qcompiler.authoring.probe import probe
 from qcompiler.authoring.sample import Sample
 from qcompiler.errors import Error, PlanError, UnsupportedError
 from qcompiler.ops import builtin_package
-from qcompiler.passes.pipeline import Pipeline
+from qcompiler.passes.pipeline import Pipeline, Source
 from qcompiler.passes.qhpi.tiling.footprint import in_pages
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl.support import judge
@@ -118,7 +118,8 @@ class Bench:
                 break
         else:
             raise Inapplicable(refusal.offense if refusal else "")
-        compiled = Pipeline(settings, registry, "prepare", strict=True).run(Model([graph]))
+        source = Source(Model([graph]), has_true_shapes=True)
+        compiled = Pipeline(settings, registry, "prepare", strict=True).run(source)
         for position, tensor in enumerate(compiled.subgraphs[0][0].outputs):
             if tensor.shape != (shape := sample.outputs[position].real.shape):
                 problem = f"it gives output {position} the shape {tensor.shape}, and not {shape}"

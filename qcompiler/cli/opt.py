@@ -1,4 +1,4 @@
-"""The `qcompiler-opt` program: runs passes on a `.mlir` or `.tflite` file, and prints the IR."""
+"""The `qcompiler-opt` program: runs passes on a `.mlir` or `.tflite` file, and writes either."""
 
 import argparse
 import sys
@@ -12,17 +12,18 @@ from xdsl.utils.exceptions import ParseError
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, is_model, option_files
 from qcompiler.cli.program import guarded
-from qcompiler.compiling.driver import read_resized, settings_for
+from qcompiler.compiling.driver import settings_for
+from qcompiler.compiling.modules import export_tflite, import_model
 from qcompiler.compiling.options import CompileOptions
+from qcompiler.compiling.resize import resize_module
 from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.files import check_outputs, user_path
-from qcompiler.kinds import IR
+from qcompiler.kinds import IR, MODEL
 from qcompiler.passes.dump import ir_context, print_module, read_module, write_module
 from qcompiler.passes.pipeline import PASSES
 from qcompiler.passes.settings import configure, settings_of
 from qcompiler.running.packages import registry_of
-from qcompiler.tflite.tfl import import_model
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,7 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--through", choices=names, metavar="PASS", help="first run all up to this one"
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="write it there, weights beside it")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="write a .tflite file, or IR with weights beside it"
+    )
     add_compile_flags(parser, ("optimization", "strict", "cache_dir", "model_token", "dump_ir"))
     parsed = parser.parse_args(arguments)
     count = names.index(parsed.through) + 1 if parsed.through else 0
@@ -49,7 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace, first: Sequence[ModulePass]) -> None:
-    check_outputs([(arguments.output, IR)], [arguments.input, *option_files(arguments)])
+    kind = MODEL if (arguments.output or "").lower().endswith(".tflite") else IR
+    check_outputs([(arguments.output, kind)], [arguments.input, *option_files(arguments)])
     try:
         chosen = PassPipeline.parse_spec(Universe.get_multiverse().all_passes, arguments.pipeline)
     except (ValueError, TypeError, ParseError) as error:
@@ -59,7 +63,9 @@ def _run(arguments: argparse.Namespace, first: Sequence[ModulePass]) -> None:
         stage.apply(ir_context(), module)
         if problem := problem_in(module):
             raise ModelError(f"the IR is invalid after {stage.name}: {problem}")
-    if arguments.output:
+    if kind == MODEL:
+        export_tflite(module, arguments.output)
+    elif arguments.output:
         write_module(module, user_path(arguments.output))
     else:
         sys.stdout.write(print_module(module)[0])
@@ -70,7 +76,7 @@ def _read(path: str, keywords: dict[str, Any]) -> ModuleOp:
     options = CompileOptions(**keywords)
     registry = registry_of(options.op_packages)
     if is_model(path):
-        module, place = import_model(read_resized(path, options, registry)), None
+        module, place = import_model(path), None
     else:
         module, place = read_module(path)
     kept = settings_of(module)
@@ -79,4 +85,6 @@ def _read(path: str, keywords: dict[str, Any]) -> ModuleOp:
     configure(module, kept or settings_for(options), registry)
     if place and (problem := problem_in(module, place)):
         raise ModelError(f"the IR is invalid: {problem}")
+    if options.input_shapes:
+        resize_module(module, options.input_shapes, registry)
     return module

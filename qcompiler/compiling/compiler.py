@@ -1,9 +1,10 @@
 """`compile`: from a `.tflite` file to a context."""
 
 import logging
+import mmap
 import os
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -19,11 +20,14 @@ from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Manifest, NodeInfo
 from qcompiler.tflite.reader import ModelSource, map_model, read_model
 
+if TYPE_CHECKING:
+    from xdsl.dialects.builtin import ModuleOp
+
 _log = logging.getLogger(__name__)
 
 
-def compile(model: ModelSource, **options: Any) -> Context:
-    """Compile a TFLite model, given as a path or as bytes.
+def compile(model: "ModelSource | ModuleOp", **options: Any) -> Context:
+    """Compile a TFLite model, given as a path, as bytes, or as a module from `import_model`.
 
     The keywords, which `docs/compiling.md` describes, are: target, backend, runtime, vtcm_mb,
     hvx_threads, precision, optimization, performance_mode, input_shapes, op_packages, strict,
@@ -35,11 +39,15 @@ def compile(model: ModelSource, **options: Any) -> Context:
 
 
 def compile_with(
-    source: ModelSource, options: CompileOptions, hooks: Hooks | None = None, *, warn: bool = True
+    source: "ModelSource | ModuleOp",
+    options: CompileOptions,
+    hooks: Hooks | None = None,
+    *,
+    warn: bool = True,
 ) -> Context:
     """`warn=False` leaves out FallbackWarnings. A filter would do so for every thread."""
     registry = registry_of(options.op_packages) if options.op_packages else DeferredRegistry()
-    name = file_name(source) if isinstance(source, str | os.PathLike) else "model"
+    source, name = _named(source)
     blob = blob_of(source, name, options, registry, hooks or Hooks())
     for graph in blob.manifest.graphs:
         for node in graph.nodes:
@@ -53,8 +61,21 @@ def compile_with(
     return Context(blob, registry, origin=again, op_packages=options.op_packages or ())
 
 
+def _named(source: Any) -> "tuple[ModelSource | ModuleOp, str]":
+    """A module is checked and copied, as its owner may go on editing it."""
+    is_path = isinstance(source, str | os.PathLike)
+    if not (os.fspath(source).endswith(".mlir") if is_path else hasattr(source, "regions")):
+        return source, file_name(source) if is_path else "model"
+    from qcompiler.compiling.modules import check_module, import_model
+
+    if not is_path:
+        check_module(source)
+    module = import_model(source) if is_path else source.clone()
+    return module, str(getattr(module.attributes.get("tfl.name"), "data", "model"))
+
+
 def blob_of(
-    source: ModelSource,
+    source: "ModelSource | ModuleOp",
     name: str,
     options: CompileOptions,
     registry: Registry,
@@ -72,7 +93,12 @@ def blob_of(
         return build()
     from qcompiler.compiling.cache import cached
 
-    blob = cached(read_model(source), map_model(source), options, registry, build, log)
+    file = source
+    if not isinstance(file, str | os.PathLike | bytes | bytearray | memoryview | mmap.mmap):
+        from qcompiler.compiling.modules import export_tflite
+
+        file = export_tflite(file)
+    blob = cached(read_model(file), map_model(file), options, registry, build, log)
     return replace(blob, manifest=replace(blob.manifest, model=name))
 
 

@@ -71,7 +71,8 @@ def plan(
     )
 
     def build() -> Blob:
-        from qcompiler.compiling.driver import compile_records  # It imports xDSL.
+        from qcompiler.compiling.driver import compile_npu_share  # It imports xDSL.
+        from qcompiler.passes.pipeline import Source
 
         shaped = [
             _shaped(subgraphs[index], graph, node_ids[index], registry)
@@ -79,8 +80,8 @@ def plan(
             else _copy(subgraphs[index])
             for index, graph in enumerate(graphs)
         ]
-        own = Model(shaped, model.signatures)
-        return compile_records(own, "model", options, registry, Hooks())[0]
+        own = Source(Model(shaped, model.signatures), has_true_shapes=True)
+        return compile_npu_share(own, options, registry, Hooks())[0]
 
     if options.uses_cache:
         from qcompiler.compiling.cache import cached

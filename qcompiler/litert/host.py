@@ -78,7 +78,7 @@ def _check(remainder: bytes, graphs: Sequence[Graph]) -> None:
         graph.index < len(subgraphs)
         and (own := subgraphs[graph.index])
         and (indices(own.inputs), indices(own.outputs)) == (graph.inputs, graph.outputs)
-        and [tensor.type for tensor in own.tensors] == [tensor.type for tensor in graph.tensors]
+        and [t.type for t in own.tensors[: len(graph.tensors)]] == [t.type for t in graph.tensors]
         for graph in graphs
     )
     if not is_sound:

@@ -67,7 +67,7 @@ def find_shapes(source: ModelSource, resizes: Resizes) -> Shapes:
 
 
 def _record(subgraph: Subgraph, shapes: Sequence[Shape | None]) -> None:
-    for tensor, shape in zip(subgraph.tensors, shapes, strict=True):
+    for tensor, shape in zip(subgraph.tensors, shapes, strict=False):
         tensor.is_dynamic = shape is None
         if shape is not None and shape != tensor.shape:
             try:

@@ -167,7 +167,7 @@ def _sources(module: ModuleOp) -> dict[Operation, tuple[int, ...]]:
 def _subgraph_of(op: Operation) -> int | None:
     if isinstance(op, qhpi.PartitionOp):
         return op.subgraph.value.data
-    return op.field("index") if isinstance(op, tfl.SubgraphOp) else None
+    return 0 if isinstance(op, tfl.SubgraphOp) and not op.prev_op else None
 
 
 def _own_nodes(op: Operation) -> tuple[int, ...]:

@@ -10,7 +10,6 @@ from qcompiler.errors import ModelError
 from qcompiler.tflite.records import (
     DTYPES,
     Compressed,
-    Packed,
     Shape,
     Sparsity,
     Subgraph,
@@ -18,7 +17,7 @@ from qcompiler.tflite.records import (
 )
 
 
-class PackedConstant(Packed):
+class PackedConstant:
     """It is made dense when its values are first asked for, and only once."""
 
     def __init__(self, stored: NDArray[np.uint8], sparsity: Sparsity | None = None) -> None:

@@ -241,6 +241,9 @@ ALL_OPTIONS: Mapping[str, OptionsTable] = {
 }
 """An operator that is not listed has no options."""
 
+NOT_INLINED = "not_inlined"
+"""In a composite's record, and in no file, this option says why it was left whole."""
+
 _CODES = {int: "i", float: "f", bool: "?", tuple: "i", bytes: "B", str: "B"}
 
 

@@ -77,7 +77,7 @@ def map_model(source: ModelSource) -> memoryview:
         raise ModelError(f"cannot read the model {source}: {reason}") from error
 
 
-def read_model(source: ModelSource) -> Model:
+def read_model(source: ModelSource, name: object = "model") -> Model:
     """Read and check a model. Its constants are views of `source`, where they are stored plainly.
 
     The shapes of results are the stored ones, which may be stale.
@@ -86,7 +86,7 @@ def read_model(source: ModelSource) -> Model:
     try:
         return _Reader(data).model()
     except ModelError as error:
-        raise _within(source if isinstance(source, str | os.PathLike) else "model", error) from None
+        raise _within(source if isinstance(source, str | os.PathLike) else name, error) from None
 
 
 def _within(place: object, error: ModelError) -> ModelError:

@@ -1,7 +1,7 @@
 """A TFLite model as plain records, the same from a flatbuffer and from a live interpreter."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -66,7 +66,7 @@ class Sparsity(NamedTuple):
     """In traversal order. A number is the size of a dense level."""
 
 
-class Packed(Protocol):
+class Packed(Hashable, Protocol):
     """A constant's bytes, where they are not its values: sparse, narrow, or of no NumPy type."""
 
     stored: NDArray[np.uint8]
@@ -123,6 +123,11 @@ class Tensor:
     def is_constant(self) -> bool:
         """Unlike `data`, this unpacks nothing, and holds for types that NumPy lacks."""
         return self.packed is not None or self.data is not None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it only holds the place of a tensor that was erased."""
+        return not (self.name or self.shape or self.is_constant or self.extras)
 
     @property
     def is_blockwise(self) -> bool:
@@ -245,6 +250,10 @@ class Subgraph:
     def stripped(self) -> "Subgraph":
         """Return a copy whose unused tensors keep only their index and type."""
         used = self.used_tensors()
+        parameters = (
+            own for t in used if t.blocks for own in (t.blocks.scales, t.blocks.zero_points)
+        )
+        used.update(*[self.tensors[own.index :][:1] for own in parameters if own])
         kept = [t if t in used else Tensor(t.index, "", t.type, ()) for t in self.tensors]
         return replace(self, tensors=kept)
 

@@ -174,7 +174,7 @@ def test_the_delegate_restores_its_partitions_and_its_resizes(tmp_path, monkeypa
 
     run(sandwich())
     run(sandwich(5))
-    monkeypatch.delattr(driver, "compile_records")
+    monkeypatch.delattr(driver, "compile_npu_share")
     run(sandwich())
 
 

@@ -25,8 +25,10 @@ def test_stages_are_what_the_passes_dump(ir, tmp_path):
 
 def test_a_cut_keeps_a_nodes_ops_and_their_constants(ir):
     weights, bias, convolution = str(ir["import"].only(1)).splitlines()
-    assert ('"weights_1"' in weights, '"bias_1"' in bias, "tfl.op 1" in convolution) == (True,) * 3
-    assert str(ir.only(range(4, 6))["import"]).count("tfl.op") == 2
+    assert ('"weights_1"' in weights, '"bias_1"' in bias, "tfl.conv_2d" in convolution) == (
+        True,
+    ) * 3
+    assert str(ir.only(range(4, 6))["import"]).count("loc(") == 2
     scheduled = str(ir["htp-schedule"].only(5))
     assert "PoolMax" in scheduled
     assert "htp.buffer" in scheduled

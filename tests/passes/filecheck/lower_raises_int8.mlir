@@ -1,9 +1,9 @@
 // ARGS: -p tfl-partition,tfl-lower
-!t = !tfl.tensor<1x8xint8, 0.5, -3>
-tfl.subgraph 0 "main" {tensors = [[0, "x"]], is_entry = true} body {
+!t = !tfl.tensor<1x8xint8, 0.5:-3>
+tfl.subgraph @main {
 ^bb0(%x: !t):
-  %y = tfl.op 0 "Flat" (%x) {tensors = [[1, "y"]], custom_options = dense uint8[0] = []} : !t
-  tfl.return (%y)
+  %y = tfl.custom "Flat"(%x) : !t
+  tfl.return(%y)
   // CHECK:      qhpi.graph subgraph 0 partition 0 inputs [0] outputs [1]
   // CHECK:      %[[X:.*]] = qhpi.op "q::QNN_Cast"{{.*}} : !qhpi.tensor<1x1x1x8xquint8, 125, 0.5>
   // CHECK-NEXT: %[[Y:.*]] = qhpi.op "toy::Flat"(%[[X]]) regions<tensor 1 at

@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 
-from qcompiler.passes.lowering.dilation import dilations
-from qcompiler.passes.tfl.fold import fold
-from qcompiler.qhpi.package import Registry
-from qcompiler.tflite.reader import read_model
+import qcompiler as qc
+from qcompiler import tfl
+from qcompiler.passes.lowering.dilation import DilateConvolution
 from tests.support.compare import assert_matches_litert
 from tests.support.models import ModelBuilder
 from tests.support.movement import QUANTIZATION, noise
@@ -36,10 +35,11 @@ def sandwich(op, shape, block, paddings, crops, kernel=(3, 3), axis=None, leak=F
 
 
 def dilation_of(model):
-    subgraph = read_model(model).subgraphs[0]
-    fold(subgraph, Registry([]))
-    options = [node.options for node in dilations(subgraph.nodes, subgraph.outputs).values()]
-    return next(((o["dilation_h_factor"], o["dilation_w_factor"]) for o in options if o), None)
+    module = qc.compile(model, runtime="qnn").report.ir["tfl-fold"].module
+    tfl.rewrite(module, pattern := DilateConvolution())
+    options = [op.options for op in pattern.made]
+    convolutions = (own for own in options if "dilation_h_factor" in own)
+    return next(((o["dilation_h_factor"], o["dilation_w_factor"]) for o in convolutions), None)
 
 
 PICTURE = ((2, 13, 11, 5), [2, 3], [[2, 3], [3, 4]], [[0, 1], [0, 1]])

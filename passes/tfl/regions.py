@@ -1,0 +1,129 @@
+"""Writes where each node runs: the NPU's nodes go into regions, and the CPU's say why they do not.
+
+%y = tfl.partition : !tfl.tensor<...> {
+  %0 = tfl.conv_2d(%x, %w, %b)
+  tfl.return(%0)
+}
+%z = tfl.where(%y) <{refusal = {rule = "op-list", ...}}>
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from msgspec import ValidationError, convert, structs
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, Region
+from xdsl.passes import ModulePass
+
+from qcompiler.dialects import tfl
+from qcompiler.dialects.locations import locate
+from qcompiler.dialects.tfl.ops import definition, flat_ops
+from qcompiler.dialects.tfl.view import View, entry_ops, entry_views, source_order
+from qcompiler.errors import ModelError, OptionError
+from qcompiler.passes.settings import configuration
+from qcompiler.passes.tfl.partition import Verdicts, partition
+from qcompiler.runtime.manifest import Refusal
+
+_PLACED = Refusal(
+    "placed",
+    "The node must be in a partition.",
+    "a pass put it outside",
+    "Run that pass before tfl-partition, or have it put the node into a partition.",
+)
+
+
+@dataclass(frozen=True)
+class PartitionPass(ModulePass):
+    """A node that has a refusal already stays on the CPU."""
+
+    name = "tfl-partition"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        settings, registry = configuration(op)
+        dissolve_partitions(op)
+        for view in entry_views(op):
+            view.write_numbers()
+            epochs, refusals = partition(view.opened, settings, registry, _refusals(view))
+            groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
+            for index, node in enumerate(view.ops):
+                node.refusal = structs.asdict(refusals[index]) if index in refusals else None
+                groups[epochs[index]].append(node)
+            _arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
+
+
+def read_verdicts(view: View) -> Verdicts:
+    epochs, epoch = dict[int, int](), 0
+    for op in view.op.block.ops:
+        if isinstance(op, tfl.PartitionOp):
+            members = (own for own in op.regions[0].block.ops if isinstance(own, tfl.NodeOp))
+            epochs |= {view.nodes[own].index: epoch + 1 for own in members}
+            epoch += 2
+        elif isinstance(op, tfl.NodeOp):
+            if not op.refusal:
+                raise OptionError(f"{locate(op)} has no place yet: run tfl-partition first")
+            epochs[view.nodes[op].index] = epoch
+    on_cpu = {index: found for index, found in _refusals(view).items() if epochs[index] % 2 == 0}
+    return Verdicts(dict(sorted(epochs.items())), on_cpu)
+
+
+def keep_placement(module: ModuleOp) -> None:
+    """Note what a user's pass has left outside the partitions, so that it stays on the CPU."""
+    for subgraph in entry_ops(module):
+        for op in subgraph.block.ops:
+            if isinstance(op, tfl.NodeOp) and not op.refusal:
+                op.refusal = structs.asdict(_PLACED)
+
+
+def dissolve_partitions(module: ModuleOp) -> None:
+    for subgraph in entry_ops(module):
+        regions = [op for op in subgraph.block.ops if isinstance(op, tfl.PartitionOp)]
+        if regions:
+            nodes = source_order(subgraph.block)
+            for result in (result for op in regions for result in op.results):
+                result.replace_all_uses_with(definition(result))
+            _arrange(subgraph.block, [(False, nodes)])
+            for op in regions:
+                subgraph.block.erase_op(op)
+
+
+def _refusals(view: View) -> dict[int, Refusal]:
+    refusals: dict[int, Refusal] = {}
+    for index, op in enumerate(view.ops):
+        try:
+            refusals |= {index: convert(op.refusal, Refusal)} if op.refusal else {}
+        except ValidationError as error:
+            raise ModelError(f"{locate(op)}: its refusal is invalid: {error}") from None
+    return refusals
+
+
+def _arrange(block: Block, groups: Sequence[tuple[bool, Sequence[tfl.NodeOp]]]) -> None:
+    """Lay the groups out in order, each after its constants, and as a partition if it says so."""
+    ops, end = list(flat_ops(block)), block.last_op
+    assert end
+    waiting: dict[object, Operation] = {op: op for op in ops if not isinstance(op, tfl.NodeOp)}
+    for op in (*ops, end):
+        cast(Block, op.parent).detach_op(op)
+    for is_partition, nodes in groups:
+        for node in nodes:
+            owners = (value.owner for value in node.operands)
+            block.add_ops([waiting.pop(owner) for owner in owners if owner in waiting])
+            if not is_partition:
+                block.add_op(node)
+        if is_partition:
+            block.add_op(_partition_of(nodes))
+    block.add_ops([*waiting.values(), end])
+
+
+def _partition_of(nodes: Sequence[tfl.NodeOp]) -> tfl.PartitionOp:
+    members = set(nodes)
+    made = (value for node in nodes for value in node.results)
+    leaving = [value for value in made if any(use.operation not in members for use in value.uses)]
+    op = tfl.PartitionOp(result_types=[value.type for value in leaving])
+    for inner, outer in zip(leaving, op.results, strict=True):
+        inner.replace_uses_with_if(outer, lambda use: use.operation not in members)
+        outer.name_hint = inner.name_hint
+    op.add_region(Region(Block([*nodes, tfl.ReturnOp(operands=leaving)])))
+    return op

@@ -1,0 +1,34 @@
+import numpy as np
+
+import qcompiler as qc
+from qcompiler.tflite.reader import read_model
+from tests.support.models import ModelBuilder
+
+
+def remainder(**options):
+    m = ModelBuilder()
+    x = m.input((1, 100), name="x")
+    weights = m.constant(np.ones((50, 100), np.float32))
+    y = m.op("RELU", [m.op("FULLY_CONNECTED", [x, weights], m.tensor((1, 50)))], m.tensor((1, 50)))
+    z = m.op("ADD", [y, m.constant([1.5] * 50)], m.tensor((1, 50)))
+    m.signature("serve", {"in": x}, {"out": z})
+    source = m.build(z)
+    return read_model(source), qc.compile(source, skip_nodes=[2], **options)._blob.remainder
+
+
+def test_a_partition_becomes_one_node_and_its_weights_go():
+    model, written = remainder()
+    left = read_model(written)
+    custom, add = left.subgraphs[0].nodes
+    assert (custom.op, custom.is_custom) == ("qcompiler.partition.0.0", True)
+    assert (custom.input(0).index, custom.output.index) == (0, 3)
+    assert (add.op, add.input(0).index, add.input(1).values.tolist()) == ("ADD", 3, [1.5] * 50)
+    assert left.signatures == model.signatures
+    assert len(written) < 1200
+    assert written == remainder()[1]
+    assert written.index(np.float32(1.5).tobytes()) % 16 == 0
+
+
+def test_new_input_shapes_carry_over():
+    subgraph = read_model(remainder(input_shapes={"x": (3, 100)})[1]).subgraphs[0]
+    assert [subgraph.inputs[0].shape, subgraph.nodes[0].output.shape] == [(3, 100), (3, 50)]
