@@ -35,8 +35,8 @@ from qcompiler.tflite import checks, schema
 from qcompiler.tflite.operands import Operands, operands_of
 from qcompiler.tflite.options import ALL_OPTIONS, Enum, Field, Stored, stored_as
 from qcompiler.tflite.records import RawOptions, names_subgraphs
+from qcompiler.tflite.schema import COMPOSITE
 
-COMPOSITE = "STABLEHLO_COMPOSITE"
 _RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 _USUALLY_ONE = ("stride_", "depth_multiplier", "beta")
 _NUMBER_TYPES: dict[str, Any] = {"?": builtin.i1, "b": builtin.i8, "i": builtin.i32}

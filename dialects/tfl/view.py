@@ -283,7 +283,8 @@ def source_order(block: Block) -> list[tfl.NodeOp]:
         return sorted(ops, key=keys.__getitem__)
     import networkx as nx  # A pass has rewired the nodes since.
 
-    (graph := nx.DiGraph(edges)).add_nodes_from(ops)
+    graph: Any = nx.DiGraph(edges)
+    graph.add_nodes_from(ops)
     try:
         return list(nx.lexicographical_topological_sort(graph, keys.__getitem__))
     except nx.NetworkXUnfeasible:

@@ -14,11 +14,11 @@ from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from qcompiler.dialects import tfl
-from qcompiler.dialects.tfl.nodes import COMPOSITE
 from qcompiler.dialects.tfl.ops import returned
 from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
 from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_COMPOSITE_DEPTH, MAX_NODES
+from qcompiler.tflite.schema import COMPOSITE
 
 
 def inline_composites(module: ModuleOp) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from qcompiler.dialects.tfl.nodes import COMPOSITE
 from qcompiler.errors import OutputError
 from qcompiler.passes.lowering.claims import lowering_for, needs_litert_shapes
 from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.tflite.records import Node
+from qcompiler.tflite.schema import COMPOSITE
 
 TRUE_SHAPES = "tfl.true_shapes"
 """A module has this attribute while LiteRT has nothing to add to its shapes."""

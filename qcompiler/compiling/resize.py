@@ -2,13 +2,13 @@
 
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 
-from qcompiler.dialects.tfl.nodes import COMPOSITE
 from qcompiler.dialects.tfl.view import entry_views, model_of
 from qcompiler.litert.inputs import InputShapes, check_free_dimensions, shapes_by_subgraph
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
 from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.tflite.records import Model
+from qcompiler.tflite.schema import COMPOSITE
 
 
 def resize_records(

@@ -5,8 +5,8 @@ The sweep of `benchmarks/verdicts.py` found them. They are the same from v68 to 
 
 from collections.abc import Mapping
 
-from qcompiler.passes.tfl.inline import COMPOSITE
 from qcompiler.tflite.records import Node, Shape, Tensor
+from qcompiler.tflite.schema import COMPOSITE
 
 FLOATS = ("float32", "float16")
 QUANTIZED = ("int8", "uint8", "int16")

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from qcompiler.passes.lowering.rules import operands
-from qcompiler.passes.tfl.inline import COMPOSITE
 from qcompiler.passes.tfl.plugin.forms import FLOATS, is_per_channel, kind_of
 from qcompiler.passes.tfl.plugin.selection import Selection
 from qcompiler.runtime.manifest import Obstacle
 from qcompiler.tflite.records import DTYPES, Model, Node, Tensor
+from qcompiler.tflite.schema import COMPOSITE
 
 
 class Kind(NamedTuple):

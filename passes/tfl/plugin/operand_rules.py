@@ -7,7 +7,6 @@ from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.framework import Support
 from qcompiler.passes.lowering.rules import operands
 from qcompiler.passes.lowering.table import builtin_lowerings
-from qcompiler.passes.tfl.inline import COMPOSITE
 from qcompiler.passes.tfl.plugin.forms import (
     CASTS,
     FLOATS,
@@ -26,6 +25,7 @@ from qcompiler.passes.tfl.plugin.forms import (
 )
 from qcompiler.passes.tfl.runtime_rule import RuleBook
 from qcompiler.tflite.records import Node, Shape, Tensor
+from qcompiler.tflite.schema import COMPOSITE
 
 RULES = RuleBook()
 _COMPARISONS = "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL"

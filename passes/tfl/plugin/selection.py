@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from qcompiler.passes.lowering.framework import Support
-from qcompiler.passes.tfl.inline import COMPOSITE
 from qcompiler.passes.tfl.plugin.forms import op_of
 from qcompiler.passes.tfl.plugin.rules import RULES
 from qcompiler.passes.tfl.runtime_rule import first_broken
 from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.records import Node, Subgraph, Tensor
+from qcompiler.tflite.schema import COMPOSITE
 
 _NPU_CALL, _CPU_CALL = "odml.npu_call", "odml.cpu_call"
 _ASKED_FOR_CPU = Refusal(

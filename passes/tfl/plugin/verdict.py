@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qcompiler.passes.lowering.framework import Support
-from qcompiler.passes.tfl.inline import COMPOSITE
 from qcompiler.passes.tfl.plugin.obstacles import find_obstacles
 from qcompiler.passes.tfl.plugin.selection import Selection, select
 from qcompiler.qhpi import Machine
 from qcompiler.runtime.manifest import Obstacle
 from qcompiler.tflite.records import Model, Node
+from qcompiler.tflite.schema import COMPOSITE
 
 
 class PluginVerdict(NamedTuple):
