@@ -18,6 +18,7 @@ from qcompiler.verifying.judge import Judge, may_rightly_differ
 from qcompiler.verifying.measure import (
     Difference,
     difference,
+    rounded_integers,
 )
 from qcompiler.verifying.ranges import Tracer
 from qcompiler.verifying.reference import Reference, ask_litert
@@ -58,7 +59,7 @@ def compare(
     layers = clean_layers = judge.layers(ours)
     if any(layer.accumulated and layer.accumulated.differing for layer in layers):
         clean = {
-            tensor.number: _as_saturated(wanted, tensor.values)
+            tensor.number: _with_range_lost(wanted, tensor.values)
             for tensor in ours
             if (wanted := reference.tensors.get(tensor.number)) is not None
             and wanted.shape == tensor.spec.shape
@@ -84,20 +85,29 @@ def compare(
     if first:
         final = {layer.tensor: layer for layer in layers if layer.accumulated}
         own = final.get(first.layer.tensor, first.layer)
+        if first.kind == "overflow":
+            own = replace(own, overflows=first.count)
         first = replace(first, layer=own, harmed=final[first.harmed.tensor])
     described = manifest.model, manifest.target, None, min_snr_db, tuple(layers)
     result = Verification(*described, _disagreements(graph, reference), first)
     return Comparison(result, _suspects(graph, poor, losses))
 
 
-def _as_saturated(wanted: Array, own: Array | None) -> Array:
-    """A matrix product saturates sooner than its storage, and the clean run must see that too."""
+def _with_range_lost(wanted: Array, own: Array | None) -> Array:
+    """Return LiteRT's values, but for what ours lost to the range of fp16.
+
+    The clean run must pass those losses on, to the CPU too, for their harm to show.
+    """
     if own is None or own.shape != wanted.shape or wanted.dtype != np.float32:
         return wanted
-    stored = np.ma.getdata(own)
-    return np.where(
-        (np.abs(stored) == fp16.INFINITY) & (np.abs(wanted) > fp16.INFINITY), stored, wanted
-    )
+    stored, sizes = np.ma.getdata(own), np.abs(wanted)
+    is_outside = (sizes > fp16.IEEE_MAX) | (sizes < fp16.SMALLEST_NORMAL)
+    held = fp16.convert(fp16.convert(wanted, np.float16), np.float32)
+    if rounded_integers(wanted):
+        is_outside = np.ones_like(is_outside)
+    # Matrix products saturate sooner than storage does.
+    is_product = (sizes > fp16.INFINITY) & (np.abs(stored) == fp16.INFINITY)
+    return np.where(is_product | (is_outside & (stored == held)), stored, wanted)
 
 
 def _difference(tensor: InnerTensor, reference: Reference) -> Difference | None:

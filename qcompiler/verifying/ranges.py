@@ -27,6 +27,8 @@ class Tracer:
         self._graph, self._reference = graph, reference
         self._layers: Mapping[int, Layer] = {layer.tensor: layer for layer in layers}
         self._makers = {index: node for node in graph.nodes for index in node.outputs}
+        on_npu = [node for node in graph.nodes if node.partition is not None]
+        self._on_npu = {index for node in on_npu for index in (*node.inputs, *node.outputs)}
 
     def losses(self, harmed: Layer) -> list[RangeLoss]:
         """Return the losses of the likeliest kind that lead to a layer."""
@@ -35,11 +37,10 @@ class Tracer:
     def _overflows(self, harmed: Layer) -> Iterator[RangeLoss]:
         walk = _Walk(self, harmed)
         for index, values, nodes in walk:
-            if self._was_read(index):
-                count = self._layers[index].overflows
-            else:
-                limit = fp16.INFINITY if index in self._reference.constants else fp16.MAX
-                count = int(np.count_nonzero(np.abs(values) > np.float32(limit)))
+            limit = fp16.INFINITY if index in self._reference.constants else fp16.MAX
+            count = int(np.count_nonzero(np.abs(values) > np.float32(limit)))
+            if index in self._layers:
+                count = max(count, self._layers[index].overflows)
             if count:
                 extreme = float(np.nanmax(np.abs(values)))
                 layer = replace(self._layer(index, values, nodes), overflows=count)
@@ -80,7 +81,7 @@ class Tracer:
 
 
 class _Walk:
-    """Visits a layer's floats, then its node's, through tensors that were fused or are followed."""
+    """Visits the NPU's floats from a layer back, through those that are unseen or are followed."""
 
     def __init__(self, tracer: Tracer, harmed: Layer) -> None:
         self._tracer = tracer
@@ -92,7 +93,7 @@ class _Walk:
 
     def follow(self, index: int, nodes: tuple[NodeInfo, ...]) -> None:
         makers = self._tracer._makers
-        if index not in makers or makers[index].partition is None:
+        if index not in makers:
             return
         for source in makers[index].inputs:
             maker = makers.get(source)
@@ -102,8 +103,8 @@ class _Walk:
 
     def __iter__(self) -> Iterator[tuple[int, Array, tuple[NodeInfo, ...]]]:
         for index, nodes in self._pending:  # It grows.
-            if not self._tracer._was_read(index):
+            if not self._tracer._was_read(index) or index not in self._tracer._on_npu:
                 self.follow(index, nodes)
             values = self._tracer._reference.values(index)
-            if values is not None and values.dtype.kind == "f":
+            if values is not None and values.dtype.kind == "f" and index in self._tracer._on_npu:
                 yield index, values, nodes

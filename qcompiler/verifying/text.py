@@ -97,7 +97,7 @@ def _findings(result: Verification) -> Iterator[str]:
     yield f"{counted(len(result.layers), 'tensor')}: {tally or 'none is computed'}."
     if (layer := result.first_difference) and layer.accumulated:
         yield f"First to differ: {_named(layer)}: {_full(layer.accumulated)}."
-        if layer != result.first_overflow:
+        if not (result.first_overflow and result.first_overflow.tensor == layer.tensor):
             yield f"  {_diagnosis(layer, result.min_snr_db)}"
     if result.range_loss:
         yield from _range_loss(result.range_loss)

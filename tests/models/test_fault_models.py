@@ -56,9 +56,10 @@ def test_verify_says_why_it_is_wrong_and_what_mends_it(name):
 @pytest.mark.parametrize(
     "name", [*MODEL_NAMES, *(n for n in EXPORT_NAMES if "w8a" not in n and "w4a" not in n)]
 )
-def test_floats_are_finite_where_literts_are(name):
+@pytest.mark.parametrize("runtime", ["litert", "qnn"])
+def test_floats_are_finite_where_literts_are(name, runtime):
     path = model_path(name) if name in MODEL_NAMES else export_path(name)
-    context = qc.compile(path, runtime="qnn", input_shapes=input_shapes(name))
+    context = qc.compile(path, runtime=runtime, input_shapes=input_shapes(name))
     for signature in context.signatures or [None]:
         if not any(spec.dtype.kind == "f" for spec in context.signature_outputs(signature)):
             continue

@@ -75,7 +75,7 @@ PLACEMENT = {
 }
 # The partly quantized models that miss 35 dB (docs/verifying.md), and where each first does.
 MISSES = {
-    "mobilenet_v2_035_96_embedder_dynrange": 21,
+    "mobilenet_v2_035_96_embedder_dynrange": 36,
     "unet_person_128_dynrange": 17,
     "yamnet_int8": 21,
 }

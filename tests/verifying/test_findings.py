@@ -57,6 +57,15 @@ def test_an_input_or_a_constant_may_be_the_first_to_saturate():
     assert "First fp16 overflow: tensor 1 't1', read by node 0" in str(result)
 
 
+@pytest.mark.parametrize("on_the_cpu", [0, 1])
+def test_an_overflow_is_found_at_the_edge_of_a_partition(on_the_cpu):
+    m = ModelBuilder()
+    model = m.build(dense(m, dense(m, m.input(SHAPE), 1000, "large"), 1e-3))
+    result = verify(model, np.full(SHAPE, 500, "f4"), skip_nodes=[on_the_cpu])
+    assert result.first_overflow.name == "large"
+    assert result.remedy.options == {"skip_nodes": [0, 1]}
+
+
 def test_the_first_underflow_is_named():
     m = ModelBuilder()
     x = dense(m, dense(m, m.input(SHAPE), 1e-3), 1e-4, "tiny")
@@ -152,3 +161,16 @@ def test_an_integer_power_overflows_to_the_lowest_value_on_every_host(exponent):
     assert powers.tolist() == [2**30, -(2**31), -(2**31)]
     result = verify(model, bases)
     assert result.ok and (len(exponent) > 1 or "overflows" in result.outputs[0].litert_fault)
+
+
+def test_int8_attention_with_rows_of_2048():
+    m, int8 = ModelBuilder(), {"dtype": "int8", "scale": 0.02}
+    q, k, v = (m.input(shape, **int8) for shape in ((1, 8, 16), (1, 16, 2048), (1, 2048, 16)))
+    scores = m.op("BATCH_MATMUL", [q, k], m.tensor(None, "int8", scale=0.3))
+    weights = m.op("SOFTMAX", [scores], m.tensor(None, "int8", scale=1 / 256, zero_point=-128))
+    model = m.build(m.op("BATCH_MATMUL", [weights, v], m.tensor(None, **int8)))
+    inputs = random_inputs(model)
+    inputs[0][0, :4] = 0
+    result = verify(model, *inputs)
+    assert [layer.status for layer in result.layers] == ["exact"] * 3
+    assert "aborts" in result.layers[1].litert_fault
