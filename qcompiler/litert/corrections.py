@@ -93,6 +93,8 @@ def correct_kernels(graph: LiveGraph, nodes: Iterable[int]) -> None:
             continue
         tensors = [graph.context.tensors[at] for at in (*inputs[:2], *structs.ints(node.outputs))]
         kind = RUNTIME_TYPES[tensors[0].type]
+        if op == "BATCH_MATMUL" and not _has_channel_scales(tensors[1]):
+            continue
         if op in _WRAPPERS:
             wrapper, types = _WRAPPERS[op]
             if kind in types and address_of(registration.invoke) not in _wrapped:
@@ -126,12 +128,21 @@ def wrapped(wrapper: Wrapper, address: int) -> Any:
     return function
 
 
+def _has_channel_scales(weights: structs.TfLiteTensor) -> bool:
+    is_affine = weights.quantization.type == structs.AFFINE_QUANTIZATION
+    return is_affine and RUNTIME_TYPES[weights.type] == "INT8" and len(_scales(weights)) > 1
+
+
+def _scales(tensor: structs.TfLiteTensor) -> tuple[float, ...]:
+    return structs.floats(tensor.quantization.params.contents.scale)
+
+
 def _repeat_scale(weights: structs.TfLiteTensor) -> None:
     """The dynamic-range kernel reads a scale for each channel, even where there is one for all."""
     if weights.quantization.type != structs.AFFINE_QUANTIZATION:
         return
     affine, shape = weights.quantization.params.contents, structs.ints(weights.dims)
-    if len(structs.floats(affine.scale)) == 1 and len(shape) == 4 and shape[3] > 1:
+    if len(_scales(weights)) == 1 and len(shape) == 4 and shape[3] > 1:
         affine.scale, affine.zero_point = (
             structs.owned_array(bytes(structs.array_bytes(array)) * shape[3])
             for array in (affine.scale, affine.zero_point)
@@ -196,6 +207,22 @@ def _divide(call: Call) -> int:
     return status
 
 
+def _multiply(call: Call) -> int:
+    """The kernel reads the one scale of its right operand, which is 0 if each channel has one."""
+    (x, quant), weights = call.operand(0), call.operand(1).stored
+    live = call.graph.context.tensors[structs.ints(call.node.inputs)[1]]
+    affine, options = live.quantization.params.contents, call.options("BATCH_MATMUL")
+    channels = (-1, *[1] * (weights.ndim - 1 - affine.quantized_dimension))
+    zeros = np.reshape(structs.ints(affine.zero_point), channels)
+    left = (x.astype(np.float64) - quant.zero_offset) * quant.stepsize
+    right = (weights - zeros) * np.reshape(_scales(live), channels)
+    left = left.swapaxes(-1, -2) if options.adj_x else left
+    right = right.swapaxes(-1, -2) if options.adj_y else right
+    steps = left @ right / call.result.quant.stepsize
+    call.correct(np.ones(steps.shape, bool), steps.ravel(), "gives zeros for per-channel weights")
+    return structs.OK
+
+
 def _resize(call: Call) -> int:
     """The kernel rounds its step to 1/1024, so far results may lie past the input."""
     if status := call.invoke():
@@ -227,6 +254,7 @@ def _interpolated(values: Array, positions: Array, axis: int) -> Array:
 _WRAPPERS: dict[str, tuple[Wrapper, tuple[str, ...]]] = {
     "SOFTMAX": (partial(_normalize, False), (*_BYTES, "INT16")),
     "LOG_SOFTMAX": (partial(_normalize, True), _BYTES),
+    "BATCH_MATMUL": (_multiply, ("INT8", "INT16")),
     "DIV": (_divide, (*_BYTES, "INT16")),
     "RESIZE_BILINEAR": (_resize, ("INT8", "INT16")),
 }

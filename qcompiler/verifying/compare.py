@@ -15,11 +15,7 @@ from qcompiler.running.tensors import Inputs, spec_of
 from qcompiler.runtime.manifest import Graph
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.verifying.judge import Judge, may_rightly_differ
-from qcompiler.verifying.measure import (
-    Difference,
-    difference,
-    rounded_integers,
-)
+from qcompiler.verifying.measure import Difference, difference, rounded_integers
 from qcompiler.verifying.ranges import Tracer
 from qcompiler.verifying.reference import Reference, ask_litert
 from qcompiler.verifying.result import Layer, RangeLoss, Verification

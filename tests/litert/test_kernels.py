@@ -129,6 +129,17 @@ def test_a_resize_stays_inside_its_input(place):
     assert result.ok and result.outputs[0].litert_fault == "its kernel reads past its input"
 
 
+@each_place
+def test_a_product_may_have_a_scale_for_each_channel(place):
+    m, scales = ModelBuilder(), [0.01, 0.02, 0.04]
+    weights = m.constant(np.ones((1, 3, 4), np.int8), scale=scales, axis=1)
+    operands = [m.input((1, 2, 4), "int8", scale=0.5, zero_point=-3), weights]
+    model = m.build(m.op("BATCH_MATMUL", operands, m.tensor(None, "int8", scale=0.1), adj_y=True))
+    inputs = [np.full((1, 2, 4), 7, np.int8)]
+    assert qc.compile(model, **place).run(inputs)[0].tolist() == [[[2, 4, 8]] * 2]
+    assert qc.verify(model, inputs, **place).ok
+
+
 def test_a_dynamic_range_depthwise_may_have_one_scale():
     weights = np.random.default_rng(0).integers(-127, 128, (1, 3, 3, 128), np.int8)
 
