@@ -32,11 +32,13 @@ from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
 from qcompiler.passes.tfl.fold import FoldPass
+from qcompiler.passes.tfl.judge import obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts
 from qcompiler.passes.tfl.regions import PartitionPass, keep_placement, read_verdicts
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
+from qcompiler.runtime.manifest import Obstacle, Refusal
 from qcompiler.runtime.program import Program
 from qcompiler.tflite.records import Model, Subgraph
 
@@ -72,6 +74,7 @@ class Compiled(NamedTuple):
     programs: list[tuple[Mapping[str, Any], Program]]
     """Each with its edges: its subgraph, its partition, and its input and output tensors."""
     constants: list[Array]
+    obstacles: tuple[Obstacle, ...]
 
 
 @dataclass
@@ -120,7 +123,9 @@ class Pipeline:
         views = entry_views(module)
         model = model_of(module, views)
         subgraphs = [(view.opened, read_verdicts(view)) for view in views]
+        obstacles = obstacles_of(module)
         if self.strict:
+            _refuse_obstacles(obstacles)
             _refuse_fallbacks(subgraphs)
         for stage in _ON_WHOLE_OPS:
             self._apply(stage, module)
@@ -131,7 +136,7 @@ class Pipeline:
             with self._timer(EMIT):
                 emitted.append((edges, emitter.emit(placed)))
         with self._timer(EMIT):
-            return Compiled(model, subgraphs, emitted, emitter.constants())
+            return Compiled(model, subgraphs, emitted, emitter.constants(), obstacles)
 
     def _plan(self, module: ModuleOp) -> Sequence[tuple[Mapping[str, Any], Placed]] | None:
         """Search on plain data. Only if someone looks are the winning passes run on the IR."""
@@ -204,16 +209,32 @@ def _apply_to_each(module: ModuleOp, passes: Sequence[ModulePass]) -> None:
         module.body.block.add_ops([alone.body.block.detach_op(done) for done in list(alone.ops)])
 
 
+def _refuse_obstacles(obstacles: Sequence[Obstacle]) -> None:
+    if obstacles:
+        main = obstacles[0].subgraph
+        reasons = {
+            found.node: _reason(found)
+            for found in obstacles
+            if found.node is not None and found.subgraph == main
+        }
+        heading = "strict is set, and LiteRT's Qualcomm plugin fails to compile this file:"
+        raise UnsupportedError(_listing(heading, [*map(_reason, obstacles)]), reasons, main)
+
+
 def _refuse_fallbacks(subgraphs: Sequence[tuple[Subgraph, Verdicts]]) -> None:
     for subgraph, (_, refusals) in subgraphs:
         ops = {node.index: node.op for node in subgraph.nodes}
-        reasons = {
-            index: f"{refusal.offense}. {refusal.requirement} {refusal.remedy} [{refusal.rule}]"
-            for index, refusal in sorted(refusals.items())
-        }
+        reasons = {at: _reason(found) for at, found in sorted(refusals.items()) if found.is_real}
         if reasons:
             lines = [f"node {index} ({ops[index]}): {text}" for index, text in reasons.items()]
-            more = [f"and {len(lines) - _MOST_LISTED} more"] if lines[_MOST_LISTED:] else []
             heading = "strict is set, and these nodes cannot run on the NPU:"
-            message = "\n  ".join([heading, *lines[:_MOST_LISTED], *more])
-            raise UnsupportedError(message, reasons, subgraph.index)
+            raise UnsupportedError(_listing(heading, lines), reasons, subgraph.index)
+
+
+def _reason(found: Refusal | Obstacle) -> str:
+    return f"{found.offense}. {found.requirement} {found.remedy} [{found.rule}]"
+
+
+def _listing(heading: str, lines: Sequence[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if lines[_MOST_LISTED:] else []
+    return "\n  ".join([heading, *lines[:_MOST_LISTED], *more])

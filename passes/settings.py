@@ -43,6 +43,8 @@ class Settings(NamedTuple):
     """For checking ops: how many tiles to ask for along each of the last dimensions."""
     runtime: str = "qnn"
     """Whose rules decide what is delegated: litert, qnn-delegate or qnn."""
+    is_resized: bool = False
+    """Whether the inputs have other shapes than the file's, so that its other shapes are stale."""
 
     @property
     def floats(self) -> bool:
@@ -62,7 +64,7 @@ class Settings(NamedTuple):
 
 def configure(module: ModuleOp, settings: Settings, registry: Registry) -> None:
     fields = settings._asdict() | {"machine": settings.machine._asdict()}
-    module.attributes["qhpi.settings"] = _attribute(fields)
+    module.attributes["qhpi.settings"] = attribute_of(fields)
     module.attributes["qhpi.packages"] = PackagesAttr(Packages(tuple(registry.packages), registry))
 
 
@@ -71,7 +73,7 @@ def settings_of(module: ModuleOp) -> Settings | None:
     if attribute is None:
         return None
     try:
-        fields = _plain(attribute)
+        fields = plain_of(attribute)
         return convert(Settings(**fields | {"machine": Machine(**fields["machine"])}), Settings)
     except (KeyError, TypeError, ValidationError) as error:
         raise OptionError(f"the module's qhpi.settings are invalid: {error}") from None
@@ -84,7 +86,7 @@ def configuration(module: ModuleOp) -> tuple[Settings, Registry]:
     return settings, packages.data.registry
 
 
-def _attribute(value: Any) -> Attribute:
+def attribute_of(value: Any) -> Attribute:
     match value:
         case None:
             return UnitAttr()
@@ -95,16 +97,16 @@ def _attribute(value: Any) -> Attribute:
         case str():
             return StringAttr(value)
         case Mapping():
-            return DictionaryAttr({key: _attribute(item) for key, item in value.items()})
-    return ArrayAttr(map(_attribute, value))
+            return DictionaryAttr({key: attribute_of(item) for key, item in value.items()})
+    return ArrayAttr(map(attribute_of, value))
 
 
-def _plain(attribute: Any) -> Any:
+def plain_of(attribute: Any) -> Any:
     match attribute:
         case IntegerAttr() | FloatAttr():
             return bool(attribute.value.data) if attribute.type == i1 else attribute.value.data
         case DictionaryAttr():
-            return {key: _plain(item) for key, item in attribute.data.items()}
+            return {key: plain_of(item) for key, item in attribute.data.items()}
         case ArrayAttr():
-            return tuple(map(_plain, attribute.data))
+            return tuple(map(plain_of, attribute.data))
     return getattr(attribute, "data", None)

@@ -4,7 +4,8 @@
 becomes
     %s = tfl.shape(%x) <{folded = [#qhpi.data<int32[2] = [1, 8]>]}> : !tfl.tensor<2xint32>
 
-A folded node stays in the graph, since a consumer on the CPU still needs it.
+A folded node stays in the graph, since a consumer on the CPU still needs it. Under the litert
+runtime, the plugin's verdict is noted first, while the shapes are still the file's.
 """
 
 import math
@@ -26,6 +27,7 @@ from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.inline import inline_composites
+from qcompiler.passes.tfl.judge import forget_obstacles, judge_module
 from qcompiler.passes.tfl.regions import dissolve_partitions
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
 from qcompiler.passes.tfl.support import is_folded
@@ -44,8 +46,10 @@ class FoldPass(ModulePass):
     name = "tfl-fold"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _, registry = configuration(op)
+        settings, registry = configuration(op)
         dissolve_partitions(op)
+        if settings.runtime == "litert" and not settings.is_resized:
+            judge_module(op)
         inline_composites(op)
         views = entry_views(op, folded=False)
         nodes = [node for view in views for node in view.opened.nodes]
@@ -56,6 +60,8 @@ class FoldPass(ModulePass):
             walker = PatternRewriteWalker(FoldNode(view, registry), apply_recursively=False)
             walker.rewrite_region(view.op.regions[0])
             view.write_types()
+        if settings.runtime == "litert" and settings.is_resized:
+            judge_module(op)
 
 
 class FoldNode(RewritePattern):
@@ -78,6 +84,7 @@ class FoldNode(RewritePattern):
 def forget_results(module: ModuleOp) -> None:
     """Undo what passes have noted on a model, which may have been edited since."""
     dissolve_partitions(module)
+    forget_obstacles(module)
     module.attributes.pop(TRUE_SHAPES, None)
     for op in module.walk():
         for key in ("folded", "refusal"):

@@ -51,7 +51,7 @@ def partition(
         units[node.index].append(node)
         if found := judge(subgraph.index, node, settings, registry, refused.get(node.index)):
             refusals.setdefault(node.index, found)
-    keeps_order = settings.runtime == "litert" and bool(refused)
+    keeps_order = settings.runtime == "litert"
     draw = _in_file_order if keeps_order else _epochs
     epochs = draw(subgraph, units, refusals)
     sizes = Counter(epoch for epoch in epochs.values() if epoch % 2)

@@ -1,16 +1,22 @@
 """Whether one node may run on the NPU, and if not, why."""
 
+from msgspec import structs
+
 from qcompiler.passes.lowering.claims import is_claimed, lowering_for
 from qcompiler.passes.lowering.framework import Lowering, Support
 from qcompiler.passes.lowering.rules import FLOAT_PRECISION, GENERAL_RULES
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl import delegate
 from qcompiler.passes.tfl.backends import BACKEND_RULES
+from qcompiler.passes.tfl.plugin import rules as plugin
 from qcompiler.passes.tfl.runtime_rule import first_broken
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.options import NOT_INLINED
 from qcompiler.tflite.records import Node
+
+STACKS = {"litert": plugin.STACK, "qnn-delegate": delegate.STACK}
+"""What each runtime's rules were held against. Those of qnn are our own."""
 
 _REASONS = {
     "op-list": (
@@ -71,6 +77,9 @@ def judge(
     lowering = None if is_folded(node) else lowering_for(node, registry)
     claimed = bool(lowering and is_claimed(node, lowering))
     found = _own_refusal(node, lowering, claimed, settings)
+    if found and settings.runtime == "litert" and not claimed:
+        is_chosen = found.rule == FLOAT_PRECISION.name and settings.precision == "quantized"
+        return structs.replace(found, is_real=is_chosen)
     return found
 
 

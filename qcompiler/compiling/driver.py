@@ -42,6 +42,7 @@ def settings_for(options: CompileOptions) -> Settings:
         tuple(map(int, options.skip_nodes)),
         int(options.max_partitions or 0),
         runtime=options.chosen_runtime,
+        is_resized=bool(options.input_shapes),
     )
 
 

@@ -3,6 +3,7 @@
 from qcompiler.compiling.options import CompileOptions
 from qcompiler.passes.describe import describe_graph
 from qcompiler.passes.pipeline import Compiled
+from qcompiler.passes.tfl.support import STACKS
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.manifest import Entry, Graph, Manifest
 from qcompiler.runtime.program import Launch
@@ -33,6 +34,8 @@ def manifest_of(
         cpu=options.chip.cpu,
         errors_by_kind=dict(options.chip.errors_by_kind),
         unmeasured=options.chip.unmeasured(options.machine),
+        stack=STACKS.get(options.chosen_runtime, ""),
+        obstacles=compiled.obstacles,
     )
 
 

@@ -44,7 +44,7 @@ def try_model(rng):
     name, model = rng.choice(list(seed_models().items()))
     yield name
     try:
-        context = qc.compile(damaged_model(rng, model), runtime="qnn", **rng.choice(_OPTIONS))
+        context = qc.compile(damaged_model(rng, model), **rng.choice(_OPTIONS))
     except (qc.ModelError, qc.UnsupportedError) as error:  # Any other would blame the compiler.
         yield f"refused {error}"
     context = qc.load(context.to_bytes(), instruction_set=_instruction_set(rng))

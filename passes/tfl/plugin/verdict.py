@@ -26,6 +26,7 @@ def plugin_verdict(
     graphs = {graph.index: graph for graph in model.subgraphs}
     nodes = (node for graph in model.subgraphs for node in graph.nodes)
     bodies = {node.called_subgraphs[0] for node in nodes if node.op == COMPOSITE}
+    bodies -= {*model.entries}
     selections = {
         index: select(graph, graphs, support, is_claimed)
         for index, graph in graphs.items()

@@ -1,4 +1,4 @@
-// ARGS: -p tfl-partition
+// ARGS: --runtime qnn -p tfl-partition
 !t = !tfl.tensor<1x8xint8, 0.5:0>
 tfl.subgraph @main {
 ^bb0(%x: !t):

@@ -1,0 +1,55 @@
+"""Notes the plugin's verdict on a module: a refusal on each node that it leaves, and its obstacles.
+
+%s = tfl.shape(%x)
+becomes
+%s = tfl.shape(%x) <{refusal = {rule = "no-builder", ...}}>
+"""
+
+from dataclasses import asdict
+
+from msgspec import convert, structs
+from xdsl.dialects.builtin import ModuleOp
+
+from qcompiler.dialects.tfl.view import entry_views, model_of
+from qcompiler.passes.lowering.claims import is_claimed, lowering_for
+from qcompiler.passes.settings import attribute_of, configuration, plain_of
+from qcompiler.passes.tfl.plugin.rules import RULES
+from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
+from qcompiler.runtime.manifest import Obstacle
+from qcompiler.tflite.records import Node
+
+_OBSTACLES = "tfl.obstacles"
+# A pass may have mended what an earlier verdict found. Folding only hides the stored shapes.
+_JUDGED_AGAIN = {rule.name for rule in RULES} - {"stored-shape"}
+
+
+def judge_module(module: ModuleOp) -> None:
+    settings, registry = configuration(module)
+
+    def is_taken_by_package(node: Node) -> bool:
+        lowering = lowering_for(node, registry)
+        return lowering is not None and is_claimed(node, lowering)
+
+    views = entry_views(module, folded=False)
+    model = model_of(module, views)
+    if settings.is_resized:  # Its free dimensions have their sizes now.
+        for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+            tensor.shape_signature = None
+    verdict = plugin_verdict(model, settings.machine, is_taken_by_package)
+    for view in views:
+        refusals = verdict.subgraphs[view.subgraph.index].refusals
+        for index, op in enumerate(view.ops):
+            if not op.refusal or op.refusal.get("rule") in _JUDGED_AGAIN:
+                op.refusal = structs.asdict(refusals[index]) if index in refusals else None
+    forget_obstacles(module)
+    if verdict.obstacles:
+        module.attributes[_OBSTACLES] = attribute_of(map(asdict, verdict.obstacles))
+
+
+def obstacles_of(module: ModuleOp) -> tuple[Obstacle, ...]:
+    found = module.attributes.get(_OBSTACLES)
+    return convert(plain_of(found), tuple[Obstacle, ...]) if found else ()
+
+
+def forget_obstacles(module: ModuleOp) -> None:
+    module.attributes.pop(_OBSTACLES, None)
