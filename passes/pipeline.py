@@ -26,8 +26,9 @@ from qcompiler.passes.htp.program_ir import programs
 from qcompiler.passes.htp.search import Strategy, search
 from qcompiler.passes.htp.stages import ValidatePass
 from qcompiler.passes.htp.validate import validate
-from qcompiler.passes.lowering.lower import LowerPass
+from qcompiler.passes.lowering.lower import LowerPass, lowered_graphs
 from qcompiler.passes.qhpi.graph.ir import graphs
+from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
@@ -127,9 +128,7 @@ class Pipeline:
         if self.strict:
             _refuse_obstacles(obstacles)
             _refuse_fallbacks(subgraphs)
-        for stage in _ON_WHOLE_OPS:
-            self._apply(stage, module)
-        if (planned := self._plan(module)) is None:
+        if (planned := self._plan(module, self._lower(module))) is None:
             return None
         emitter, emitted = Emitter(), []
         for edges, placed in planned:
@@ -138,15 +137,36 @@ class Pipeline:
         with self._timer(EMIT):
             return Compiled(model, subgraphs, emitted, emitter.constants(), obstacles)
 
-    def _plan(self, module: ModuleOp) -> Sequence[tuple[Mapping[str, Any], Placed]] | None:
+    def _is_watched(self, stages: Sequence[ModulePass]) -> bool:
+        return bool(self.watch) or any(stage.name in self.extra_passes for stage in stages)
+
+    def _lower(self, module: ModuleOp) -> list[Graph]:
+        """Run the passes on whole ops. They write the IR only if someone looks."""
+        if self._is_watched((*_ON_WHOLE_OPS, *_ON_TILES)):
+            for stage in _ON_WHOLE_OPS:
+                self._apply(stage, module)
+            return [graph for _, graph in graphs(module)]
+        with self._timer(LowerPass.name):
+            lowered = list(lowered_graphs(module))
+        for graph in lowered:
+            graph.settle()
+            for graph_pass in _ON_WHOLE_OPS[1:]:
+                with self._timer(graph_pass.name):
+                    graph_pass.transform(graph)
+                    graph.settle()
+        return lowered
+
+    def _plan(
+        self, module: ModuleOp, lowered: Sequence[Graph]
+    ) -> Sequence[tuple[Mapping[str, Any], Placed]] | None:
         """Search on plain data. Only if someone looks are the winning passes run on the IR."""
         found, failures = [], self.settings.failures
-        for _, graph in graphs(module):
+        for graph in lowered:
             with self._falling_back():  # One attempt finds the failures of every partition.
                 found.append((graph.edges, *search(graph, self.optimization, self._timer)))
         if self.settings.failures != failures:
             return None
-        if self.watch or any(stage.name in self.extra_passes for stage in _ON_TILES):
+        if self._is_watched(_ON_TILES):
             for position, stage in enumerate(Strategy()):
                 with self._timer(stage.name):
                     _apply_to_each(module, [strategy[position] for _, strategy, _ in found])

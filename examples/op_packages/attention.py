@@ -81,7 +81,6 @@ info = qhpi.OpInfo(
     claims="odml.scaled_dot_product_attention",
     accepts=accepts,
     parameters=parameters,
-    infer_shapes=lambda node: [node.inputs[0].shape],
     shape_required=lambda op: (1, 1, 1, qhpi.NO_TILING),
     build_tile=build_tile,
     reference=reference,

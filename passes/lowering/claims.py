@@ -15,6 +15,7 @@ from qcompiler.qhpi import Array, ElementType, OpInfo, OpRef, Shape, SourceNode,
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.program import PACKAGE_STAGE
 from qcompiler.tflite.records import DTYPES, Node, Tensor
+from qcompiler.tflite.schema import COMPOSITE
 
 Result = TypeVar("Result")
 
@@ -29,7 +30,7 @@ def lowering_for(node: Node, registry: Registry) -> Lowering | None:
         builtin = None
     if node.is_custom and not builtin:
         registry.discover(claim=node.op)
-    if (name := registry.claims.get(node.op)) is None:
+    if (name := registry.claims.get(_name_of(node))) is None:
         return builtin
     claim = _Claim(name, registry.ops[name], builtin)
     if builtin and claim.objection(node):
@@ -46,8 +47,22 @@ def lowering_for(node: Node, registry: Registry) -> Lowering | None:
 
 def why_declined(node: Node, registry: Registry) -> str | None:
     """Say why a package that claims a node's op does not take it."""
-    name = registry.claims.get(node.op)
+    name = registry.claims.get(_name_of(node))
     return _Claim(name, registry.ops[name], None).objection(node) if name else None
+
+
+def is_taken(node: Node, registry: Registry) -> bool:
+    """Tell whether a package claims a node and accepts it."""
+    return _name_of(node) in registry.claims and not why_declined(node, registry)
+
+
+def _name_of(node: Node) -> str:
+    """A composite is claimed by its own name."""
+    return str(node.options.get("name")) if _is_composite(node) else node.op
+
+
+def _is_composite(node: Node) -> bool:
+    return node.op == COMPOSITE and not node.is_custom
 
 
 def is_claimed(node: Node, lowering: Lowering) -> bool:
@@ -56,7 +71,7 @@ def is_claimed(node: Node, lowering: Lowering) -> bool:
 
 def needs_litert_shapes(node: Node, registry: Registry, is_resized: bool) -> bool:
     """Tell whether LiteRT must say what a node's results are, or that nobody knows."""
-    name = registry.claims.get(node.op)
+    name = registry.claims.get(_name_of(node))
     if name is None:
         lowering = builtin_lowerings().get(node.op)
         return lowering is not None and not (lowering.lower or lowering.fold)
@@ -85,14 +100,14 @@ class _Claim:
         return None if answer else f"{self._name} does not accept it"
 
     def shapes(self, node: Node) -> Sequence[Shape] | None:
-        is_taken = not self.objection(node)
-        if is_taken and (infer := self._info.infer_shapes):
+        is_accepted = not self.objection(node)
+        if is_accepted and (infer := self._info.infer_shapes):
             return self._call(node, "infer_shapes", lambda seen: _shapes(infer(seen), seen))
         if self._builtin:
             return self._builtin.shapes(node)
         if not any(tensor.is_dynamic for tensor in node.outputs):
             return [tensor.shape for tensor in node.outputs]
-        if not (is_taken and node.is_custom):
+        if not (is_accepted and node.is_custom):
             return None
         problem = "the op needs one, since the file does not give its results' shapes any more"
         raise placed_error(self._name, "infer_shapes", [node.index], problem)
@@ -120,7 +135,7 @@ class _Claim:
     def _call(self, node: Node, stage: str, function: Callable[[SourceNode], Result]) -> Result:
         inputs, outputs = ([*map(_seen, side)] for side in (node.present_inputs, node.outputs))
         try:
-            return function(SourceNode(node.op, inputs, outputs, _options(node)))
+            return function(SourceNode(_name_of(node), inputs, outputs, _options(node)))
         except Exception as error:
             raise placed_error(self._name, stage, [node.index], problem_of(error)) from error
 
@@ -144,6 +159,8 @@ def _seen(tensor: Tensor) -> SourceTensor:
 
 
 def _options(node: Node) -> bytes:
+    if _is_composite(node):
+        return bytes(node.options.get("composite_attributes", b""))
     if node.is_custom or not node.options:
         return node.custom_options
     from flatbuffers import flexbuffers

@@ -4,7 +4,7 @@
 becomes a `qhpi.op`, between casts from and to the source's own bytes. The model's own ops go.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -47,24 +47,33 @@ class LowerPass(ModulePass):
     name = "tfl-lower"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        graphs, positions = [], positions_of(op)
-        for subgraph_op in entry_ops(op):
-            dilated = _dilate(subgraph_op)
-            view = View(subgraph_op, positions, numbers_new=False)
-            ops = {node: own for own, node in view.nodes.items()}
-            for number, cut in enumerate(cuts(view.opened, read_verdicts(view).epochs)):
-                edges = {
-                    "subgraph": view.opened.index,
-                    "partition": number,
-                    "inputs": tuple(tensor.index for tensor in cut.inputs),
-                    "outputs": tuple(tensor.index for tensor in cut.outputs),
-                }
-                graph = Graph(*configuration(op), edges)
-                graphs.append(write_graph(_lower(cut, graph, ops, dilated)))
+        graphs = list(map(write_graph, lowered_graphs(op)))
         for old in [old for old in op.ops if isinstance(old, TflOp)]:
             op.body.block.detach_op(old)
         op.body.block.add_ops(graphs)
         op.attributes = {key: own for key, own in op.attributes.items() if key[:4] != "tfl."}
+
+
+def lowered_graphs(module: ModuleOp) -> Iterator[Graph]:
+    """Yield the working copy of each partition."""
+    positions, (settings, registry) = positions_of(module), configuration(module)
+    for subgraph_op in entry_ops(module):
+        dilated = _dilate(subgraph_op)
+        view = View(subgraph_op, positions, numbers_new=False)
+        ops = {node: own for own, node in view.nodes.items()}
+        claimed = [(n.index, why_declined(n, registry)) for n in ops if registry.claims]
+        for number, part in enumerate(cuts(view.opened, read_verdicts(view).epochs)):
+            edges = {
+                "subgraph": view.opened.index,
+                "partition": number,
+                "inputs": tuple(tensor.index for tensor in part.inputs),
+                "outputs": tuple(tensor.index for tensor in part.outputs),
+            }
+            graph, own = Graph(settings, registry, edges), {node.index for node in part.nodes}
+            for index, reason in claimed:
+                if reason and index in own:
+                    graph.note([index], DECLINED_STAGE, reason)
+            yield _lower(part, graph, ops, dilated)
 
 
 def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
@@ -151,8 +160,6 @@ def _lowered(node: records.Node, builder: Builder, graph: Graph) -> OpRef | Sequ
     lowering = lowering_for(node, graph.registry)
     if lowering is None or lowering.lower is None:
         raise PackageError(f"{node} is in a partition, and has no lowering")
-    if reason := why_declined(node, graph.registry):
-        graph.note(graph.sources, DECLINED_STAGE, reason)
     return lowering.lower(builder, node)
 
 

@@ -26,7 +26,7 @@ from qcompiler.limits import FOLDED_GROWTH, MAX_FOLDED_BYTES
 from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.inline import inline_composites
+from qcompiler.passes.tfl.inline import close_claimed, inline_composites
 from qcompiler.passes.tfl.judge import forget_obstacles, judge_module
 from qcompiler.passes.tfl.regions import dissolve_partitions
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
@@ -60,6 +60,7 @@ class FoldPass(ModulePass):
             walker = PatternRewriteWalker(FoldNode(view, registry), apply_recursively=False)
             walker.rewrite_region(view.op.regions[0])
             view.write_types()
+            close_claimed(view, registry)
         if settings.runtime == "litert" and settings.is_resized:
             judge_module(op)
 

@@ -15,9 +15,12 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.ops import returned
-from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
+from qcompiler.dialects.tfl.view import View, entry_ops, subgraph_ops
 from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_COMPOSITE_DEPTH, MAX_NODES
+from qcompiler.passes.lowering.claims import is_taken
+from qcompiler.passes.tfl.support import is_folded
+from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.schema import COMPOSITE
 
 
@@ -29,6 +32,14 @@ def inline_composites(module: ModuleOp) -> None:
         if pattern.size(entry.symbol, 0) > MAX_NODES:
             raise ModelError(f"the composites open into more than {MAX_NODES} nodes")
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(entry.regions[0])
+
+
+def close_claimed(view: View, registry: Registry) -> None:
+    """Keep whole the composites that packages take. Their bodies have given their shapes by now."""
+    for op, node in view.nodes.items():
+        is_computed = op.regions and not is_folded(node)
+        if isinstance(op, tfl.NodeOp) and is_computed and is_taken(node, registry):
+            op.not_inlined = "an op package takes it whole"
 
 
 class InlineComposite(RewritePattern):

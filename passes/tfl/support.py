@@ -21,7 +21,7 @@ STACKS = {"litert": plugin.STACK, "qnn-delegate": delegate.STACK}
 _REASONS = {
     "op-list": (
         "qcompiler must have a lowering for the op.",
-        "Replace it with listed ops (see `qcompiler ops`), or claim it in an op package.",
+        "Replace it with listed ops (see `qcompiler ops`).",
     ),
     "custom-op": (
         "A custom op must be claimed by an op package.",

@@ -164,7 +164,7 @@ def _infer_shapes(
 
     for node in subgraph.nodes:
         inputs = node.present_inputs
-        if lowering_for(node, registry):
+        if node.op != "STABLEHLO_COMPOSITE" and lowering_for(node, registry):
             fold(replace(subgraph, nodes=[node]), registry)
             continue
         shapes = [None if any(t.is_dynamic for t in inputs) else t.shape for t in node.outputs]

@@ -35,6 +35,7 @@ def _reasons(package: OpPackage, manifest: Manifest) -> Iterator[str]:
     ops = {node.op for node in nodes}
     notes = (note for g in manifest.graphs for p in g.partitions for note in p.program.notes)
     declined = [(note.node, note.text) for note in notes if note.stage == DECLINED_STAGE]
+    declined += [(node.index, node.refusal.offense) for node in nodes if node.refusal]
     for name, info in package.ops.items():
         own = [(node, text) for node, text in declined if name in text]
         own += [
@@ -45,6 +46,6 @@ def _reasons(package: OpPackage, manifest: Manifest) -> Iterator[str]:
         elif info.claimed_ops:
             near = get_close_matches(info.claimed_ops[0], ops - {*info.claimed_ops}, 1, cutoff=0.75)
             hint = f", though it has {near[0]}" if near else ""
-            yield f"the model has no {' or '.join(info.claimed_ops)} to compute{hint}"
+            yield f"the model has no {' or '.join(info.claimed_ops)} for the NPU{hint}"
         if info.patterns:
             yield f"the patterns of {name} match nothing"

@@ -93,6 +93,7 @@ def test_locations_names_and_attributes_survive_every_pass():
     assert marked == [op for op in launches if 1 in nodes_of(op.location)] != []
     assert all(place in parts_of(op.location) for op in marked)
     assert marked[-1].outs[0].name_hint == "mine"
+    assert all(nodes_of(op.location) and op.outs[0].name_hint for op in launches)
 
 
 def test_an_op_that_a_pass_adds_needs_no_location():

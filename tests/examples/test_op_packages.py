@@ -199,3 +199,21 @@ def test_selfie_segmentation_is_wholly_delegated_and_right():
     for inputs in ([photo[:, 22:278, 22:278] / np.float32(255)], random_inputs(copy)):
         (actual,), (expected,) = context.run(inputs), reference_outputs(copy, inputs)
         assert decibels(actual, expected) >= 35
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "op", "count", "vtcm_mb"),
+    [
+        ("rms_norm", "toy_llm_kv_cache_fp32", "norms::RmsNorm", 3 * 7, 0.125),
+        ("attention", "attention_composite_fp32", "attention::Attention", 1, 0.05),
+    ],
+)
+def test_a_fusion_takes_its_nodes_of_a_real_model_in_tiles(name, model, op, count, vtcm_mb):
+    options = {"op_packages": [example(name)], "vtcm_mb": vtcm_mb, "runtime": "qnn"}
+    context = qc.compile(model_path(model), strict=True, **options)
+    assert {key: len(nodes) for key, nodes in context.summary.package_nodes.items()} == {op: count}
+    tasks = launches(context, op)
+    assert len(tasks) > len({task.nodes for task in tasks})
+    assert all(task.work.hvx_function_elements for task in tasks)
+    assert qc.verify(model_path(model), **options).ok
+    assert len((EXAMPLES / f"{name}.py").read_text().splitlines()) < 100

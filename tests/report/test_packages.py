@@ -11,7 +11,7 @@ from tests.support.reports import EXAMPLE
 @pytest.mark.parametrize(
     ("info", "reason"),
     [
-        (inverter(claims="MAX_POOL2D"), "has no MAX_POOL2D to compute, though it has MAX_POOL_2D"),
+        (inverter(claims="MAX_POOL2D"), "has no MAX_POOL2D for the NPU, though it has MAX_POOL_2D"),
         (
             inverter(claims="MAX_POOL_2D", accepts=lambda node: "it is too small"),
             "at node 5, acme::Op does not accept it: it is too small",

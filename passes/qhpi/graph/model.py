@@ -141,6 +141,14 @@ class Graph:
         needed = set(walk([self.sink], set()))
         return list(walk([*filter(needed.__contains__, self.ops), self.sink], set()))
 
+    def settle(self) -> None:
+        """Forget what the IR would not keep, so that the next pass need not go through it."""
+        nodes = self.nodes()
+        self.ops = [node for node in nodes if node.is_package_op]
+        self.known_values, self.memo = {}, {}
+        for value in (*self.inputs, *(node.results[0] for node in nodes if node.kind == CONSTANT)):
+            value.regions = ()
+
     def link(self) -> list[Node]:
         """Work out every value's users, and return `nodes()`."""
         nodes = self.nodes()
