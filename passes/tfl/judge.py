@@ -11,12 +11,13 @@ from msgspec import convert, structs
 from xdsl.dialects.builtin import ModuleOp
 
 from qcompiler.dialects.tfl.view import entry_views, model_of
-from qcompiler.passes.lowering.claims import is_claimed, lowering_for
+from qcompiler.passes.lowering.claims import is_claimed, is_taken, lowering_for
 from qcompiler.passes.settings import attribute_of, configuration, plain_of
 from qcompiler.passes.tfl.plugin.rules import RULES
 from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
 from qcompiler.runtime.manifest import Obstacle
 from qcompiler.tflite.records import Node
+from qcompiler.tflite.schema import COMPOSITE
 
 _OBSTACLES = "tfl.obstacles"
 # A pass may have mended what an earlier verdict found. Folding only hides the stored shapes.
@@ -27,6 +28,8 @@ def judge_module(module: ModuleOp) -> None:
     settings, registry = configuration(module)
 
     def is_taken_by_package(node: Node) -> bool:
+        if node.op == COMPOSITE:  # One that is declined is judged as any other.
+            return is_taken(node, registry)
         lowering = lowering_for(node, registry)
         return lowering is not None and is_claimed(node, lowering)
 

@@ -14,7 +14,7 @@ from qcompiler.compiling.compiler import warn_of_surprise
 from qcompiler.delegate.device import Client
 from qcompiler.delegate.enums import BackendType, Capability, GraphPriority, LogLevel
 from qcompiler.delegate.options import Options, checked, compile_options
-from qcompiler.delegate.piece import cut
+from qcompiler.delegate.partition import extract
 from qcompiler.delegate.planning import Plan, plan
 from qcompiler.delegate.profiler import Profiler
 from qcompiler.delegate.subgraph import DelegateData, QnnSubgraph
@@ -163,8 +163,8 @@ class QnnDelegate(Delegate):
         assert compiled
         replaced = set(params.nodes_to_replace)
         members = [at for at, node in enumerate(whole.node_ids[compiled.index]) if node in replaced]
-        piece = cut(whole.model, compiled, members, taken)
-        kernel = QnnSubgraph(graph, params, whole, piece, self._data)
+        part = extract(whole.model, compiled, members, taken)
+        kernel = QnnSubgraph(graph, params, whole, part, self._data)
         self._kernels.add(kernel)
         self.subgraphs.append(kernel)
         return kernel

@@ -12,7 +12,7 @@ import numpy as np
 from qcompiler.compiling.compiler import blob_of, warn_of_surprise
 from qcompiler.compiling.options import Hooks
 from qcompiler.delegate.device import Client
-from qcompiler.delegate.piece import Piece
+from qcompiler.delegate.partition import DelegatedPartition
 from qcompiler.delegate.planning import Plan
 from qcompiler.delegate.profiler import Profiler, Subject
 from qcompiler.errors import ExecutionError, ModelError, UnsupportedError
@@ -63,7 +63,7 @@ class _Runner(Runner):
 
 @dataclass
 class _Compiled:
-    """A piece at one set of shapes: a partition of the whole plan, or else a graph of its own."""
+    """A partition at one set of shapes: one of the whole plan, or else a graph of its own."""
 
     runner: _Runner
     graph: Graph
@@ -85,7 +85,7 @@ class _Live:
 
     graph: LiveGraph
     plan: Plan
-    piece: Piece
+    part: DelegatedPartition
     data: DelegateData
     by_shapes: dict[tuple[Shape, ...], _Compiled]
     """The latest last."""
@@ -95,12 +95,17 @@ class QnnSubgraph:
     """One partition. `params` is its `TfLiteDelegateParams`, in the subgraph `subgraph_index`."""
 
     def __init__(
-        self, graph: LiveGraph, params: DelegateParams, plan: Plan, piece: Piece, data: DelegateData
+        self,
+        graph: LiveGraph,
+        params: DelegateParams,
+        plan: Plan,
+        part: DelegatedPartition,
+        data: DelegateData,
     ) -> None:
         self.params = params
-        self.subgraph_index = piece.subgraph
+        self.subgraph_index = part.subgraph
         self._address = graph.address
-        self._live: _Live | None = _Live(graph, plan, piece, data, {})
+        self._live: _Live | None = _Live(graph, plan, part, data, {})
 
     def __repr__(self) -> str:
         nodes = self.params.nodes_to_replace
@@ -108,17 +113,17 @@ class QnnSubgraph:
 
     def prepare(self) -> None:
         live = self._open()
-        shapes = {index: live.graph.shape(index) for index in live.piece.inputs}
+        shapes = {index: live.graph.shape(index) for index in live.part.inputs}
         key = tuple(shapes.values())
         compiled = live.by_shapes.pop(key, None) or self._planned(shapes) or self._compile(shapes)
         live.by_shapes[key] = compiled
         if len(live.by_shapes) > _MOST_SHAPES:
             del live.by_shapes[next(iter(live.by_shapes))]
         # Inner tensors get their shapes too, since a later partition may fold one's SHAPE.
-        nodes = live.plan.model.subgraphs[live.piece.subgraph].nodes
-        for index in (tensor.index for at in live.piece.nodes for tensor in nodes[at].outputs):
+        nodes = live.plan.model.subgraphs[live.part.subgraph].nodes
+        for index in (tensor.index for at in live.part.nodes for tensor in nodes[at].outputs):
             shape = compiled.graph.tensors[index].shape
-            is_needed = shape != live.graph.shape(index) or index in live.piece.outputs
+            is_needed = shape != live.graph.shape(index) or index in live.part.outputs
             if is_needed and not live.graph.is_constant(index):
                 live.graph.resize(index, shape)
 
@@ -133,7 +138,7 @@ class QnnSubgraph:
             return np.zeros(only_shape.shape, DTYPES[only_shape.type])
 
         results = compiled.run(read, RunOptions(live.data.threads or os.cpu_count() or 1))
-        for index in set(live.piece.outputs).intersection(self.params.output_tensors):
+        for index in set(live.part.outputs).intersection(self.params.output_tensors):
             live.graph.array(index)[...] = results[index]
 
     def free(self) -> None:
@@ -147,13 +152,13 @@ class QnnSubgraph:
     def _planned(self, shapes: Mapping[int, Shape]) -> _Compiled | None:
         """Find the partition of the plan that does the same work."""
         live = self._open()
-        graph = live.plan.graph(live.piece.subgraph)
+        graph = live.plan.graph(live.part.subgraph)
         if any(graph.tensors[index].shape != shape for index, shape in shapes.items()):
             return None
-        working = {at for at in live.piece.nodes if not graph.nodes[at].is_folded}
+        working = {at for at in live.part.nodes if not graph.nodes[at].is_folded}
         for number, partition in enumerate(graph.partitions):
             is_same = working == {at for at in partition.nodes if not graph.nodes[at].is_folded}
-            if is_same and set(live.piece.outputs) <= set(partition.outputs):
+            if is_same and set(live.part.outputs) <= set(partition.outputs):
                 ids = live.plan.node_ids[graph.index]
                 runner = self._runner(live.plan.blob, graph, [number], ids, live.plan.seconds)
                 return _Compiled(runner, graph, number)
@@ -164,11 +169,11 @@ class QnnSubgraph:
         from qcompiler.tflite.writer import write_model
 
         live, start = self._open(), time.perf_counter()
-        piece, data = live.piece, live.data
-        ids = [live.plan.node_ids[piece.subgraph][position] for position in piece.positions]
+        part, data = live.part, live.data
+        ids = [live.plan.node_ids[part.subgraph][position] for position in part.positions]
         data.log.info("compiling nodes %s for the input shapes %s", ids, [*shapes.values()])
         options = replace(live.plan.options, skip_nodes=(), max_partitions=None)
-        source = write_model(piece.as_model(shapes))
+        source = write_model(part.as_model(shapes))
         try:
             blob = blob_of(source, "partition", options, data.registry, Hooks(), data.log)
         except (ModelError, UnsupportedError) as error:

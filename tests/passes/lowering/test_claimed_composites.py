@@ -68,6 +68,16 @@ def test_one_inside_another_is_taken():
     assert qc.compile(model, op_packages=[package()]).run([X])[0].tolist() == (X * 3 + 100).tolist()
 
 
+def test_one_that_is_declined_gets_the_runtimes_own_verdict():
+    def body(inner, x):
+        wider = inner.op("EXPAND_DIMS", [x, inner.constant([1])], inner.tensor((1, 1, 4)))
+        return inner.op("SQUEEZE", [wider], inner.tensor(X.shape), squeeze_dims=[1])
+
+    model = model_of(lambda m, x: composite(m, "acme.scale", x, body, gain=-1.0))
+    plain, declined = (qc.compile(model, op_packages=own).summary for own in ([], [package()]))
+    assert declined.fallbacks == plain.fallbacks != ()
+
+
 def test_one_whose_body_the_npu_lacks_is_taken():
     def body(inner, x):
         return inner.op("ATAN2", [x, x], inner.tensor(X.shape))

@@ -8,7 +8,7 @@ from qcompiler.tflite.records import Model, Node, Shape, Subgraph
 
 
 @dataclass(frozen=True)
-class Piece:
+class DelegatedPartition:
     """Nodes and tensors go by their positions in one subgraph of `model`."""
 
     model: Model
@@ -48,8 +48,10 @@ class Piece:
         return [position for position in self.nodes if nodes[position].op != "DENSIFY"]
 
 
-def cut(model: Model, graph: Graph, members: Collection[int], taken: Collection[int]) -> Piece:
-    """Cut `members` out of a compiled graph, of which the delegate has `taken` some nodes."""
+def extract(
+    model: Model, graph: Graph, members: Collection[int], taken: Collection[int]
+) -> DelegatedPartition:
+    """Take `members` out of a compiled graph, of which the delegate has `taken` some nodes."""
     subgraph, own = model.subgraphs[graph.index], set(members)
     wanted = set(subgraph.outputs)
     folded = {t: n for n in subgraph.nodes if graph.nodes[n.index].is_folded for t in n.outputs}
@@ -69,4 +71,4 @@ def cut(model: Model, graph: Graph, members: Collection[int], taken: Collection[
     read = {tensor for node in nodes for tensor in node.present_inputs if tensor.data is None}
     inputs = sorted(tensor.index for tensor in read - made)
     positions = sorted(node.index for node in nodes)
-    return Piece(model, graph.index, tuple(positions), tuple(inputs), tuple(outputs))
+    return DelegatedPartition(model, graph.index, tuple(positions), tuple(inputs), tuple(outputs))
