@@ -1,6 +1,6 @@
 """What a context was compiled from, so that its report can compile it again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,9 @@ from qcompiler.tflite.reader import ModelSource
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
+
+    from qcompiler.report.analysis import Analysis
+    from qcompiler.report.origin import Remedy
 
 
 @dataclass(frozen=True)
@@ -24,12 +27,17 @@ class SourceModel:
     def most_tcm_bytes(self) -> int:
         return self.options.chip.machine.tcm_bytes
 
+    def remedies(self, analysis: "Analysis", thorough: bool) -> Iterable["Remedy"]:
+        from qcompiler.compiling.remedies import remedies
+
+        return remedies(self, analysis, thorough)
+
     def recompile(
-        self, watch: Callable[[str, Any], None] | None = None, vtcm_mb: float | None = None
+        self, watch: Callable[[str, Any], None] | None = None, **changes: Any
     ) -> Manifest:
         from qcompiler.compiling.driver import compile_npu_share, resized  # They import xDSL.
 
-        options = replace(self.options, dump_ir=None, vtcm_mb=vtcm_mb or self.options.vtcm_mb)
+        options = replace(self.options, dump_ir=None, **changes)
         source = resized(self.source, self.name, options, self.registry)
         blob, _ = compile_npu_share(source, options, self.registry, Hooks(watch=watch))
         return blob.manifest

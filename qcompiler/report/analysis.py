@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.report.figures import Figures, tensor_bytes
 from qcompiler.report.records import Records
-from qcompiler.runtime.blob import Blob
-from qcompiler.runtime.manifest import NodeInfo, Partition
+from qcompiler.runtime.manifest import Manifest, NodeInfo, Partition
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
+from qcompiler.runtime.timing.cpu import cpu_times_ms
 from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, simulate
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ KINDS = {
     Purpose.FILL: "spill or fill",
     Purpose.RELOAD: "weights again",
 }
+_LANES, _INPUTS_WITHOUT_RESIDUAL = 32, 9
 _SHOWN = (
     *("node", "op", "runs_on", "cycles", "compute_cycles", "dma_cycles", "layout_cycles"),
     *("waiting_cycles", "macs", "hmx_padding_share", "ddr_bytes", "spill_bytes", "name"),
@@ -135,9 +136,9 @@ class NodeCost:
 
 
 class Analysis:
-    def __init__(self, blob: Blob, summary: Figures) -> None:
-        self.manifest, self.summary = blob.manifest, summary
-        self.graph = blob.manifest.graphs[0]
+    def __init__(self, manifest: Manifest, summary: Figures) -> None:
+        self.manifest, self.summary = manifest, summary
+        self.graph = manifest.graphs[0]
         self.parts: list[Part] = []
         for number, partition in enumerate(self.graph.partitions):
             start = self.parts[-1].start + self.parts[-1].length if number else 0.0
@@ -200,15 +201,16 @@ class Analysis:
             if nodes[node].macs and macs >= 1
         }
 
-    def saved_ms(self, cycles: Callable[[Part, int, Task], float]) -> float:
-        """Return how much sooner the same schedules would end if their tasks took `cycles`."""
-        saved = 0.0
-        for part in self.parts:
-            tasks = part.program.tasks
-            changed = [cycles(part, index, task) for index, task in enumerate(tasks)]
-            if changed != [task.cycles for task in tasks]:
-                saved += part.timeline.latency_ms - simulate(part.program, changed).latency_ms
-        return saved
+    @cached_property
+    def node_ms(self) -> list[float]:
+        """Each node's time: on the critical path, or on the CPU."""
+        on_cpu = cpu_times_ms(self.graph, self.manifest.cpu)
+        return [
+            on_cpu.get(node.index, 0.0)
+            if node.partition is None
+            else self.parts[node.partition].microseconds(cost.cycles) / 1e3
+            for node, cost in zip(self.graph.nodes, self.costs, strict=True)
+        ]
 
     @property
     def fixed_ms(self) -> float:
@@ -273,7 +275,11 @@ def _charged_macs(program: Program) -> Iterator[tuple[int, float]]:
             # The count is for 8-bit weights: wider ones take two passes, which is no padding.
             passes = 2 if all(kind.size == 2 and not kind.is_float for kind in types) else 1
             work = task.work
-            yield index, work.hmx_int8_macs + work.hmx_int16_macs / passes + work.hmx_fp16_macs
+            macs = work.hmx_int8_macs + work.hmx_int16_macs + work.hmx_fp16_macs
+            # Nor are a residual's unit weights, or the zeros beside a depthwise layer's diagonal.
+            if task.op.endswith("Fused") and len(task.inputs) > _INPUTS_WITHOUT_RESIDUAL:
+                macs -= work.hmx_output_bytes / types[0].size * _LANES
+            yield index, macs / (_LANES if task.op.startswith("q::HmxDepthwise") else passes)
 
 
 def task_name(task: Task) -> str:

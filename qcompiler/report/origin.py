@@ -1,24 +1,34 @@
 """Compiling a context's model again, for what a blob does not keep. Compiles are deterministic."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 
 from qcompiler.errors import ModelError, OptionError
-from qcompiler.report.figures import Figures
-from qcompiler.report.findings import Remedy
-from qcompiler.report.summary import summarize
-from qcompiler.report.text import duration, size
+from qcompiler.report.analysis import Analysis
 from qcompiler.runtime.manifest import Manifest
-from qcompiler.runtime.program import Purpose
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
 _Kept = TypeVar("_Kept")
-_MB = 1 << 20
+
+
+class Remedy(NamedTuple):
+    """A change that may make a model faster."""
+
+    kind: str
+    title: str
+    change: str
+    """As a user would make it: an option, or a command."""
+    compile: Callable[[], Manifest | None]
+    """Gives None where the change does not apply."""
+    family: str = ""
+    """Shared by remedies of which each goes further than the last."""
+    caveat: str = ""
+    keeps_nodes: bool = True
+    """Whether the changed model has the same nodes."""
 
 
 class Origin(Protocol):
@@ -29,8 +39,12 @@ class Origin(Protocol):
         """All that the chip has."""
 
     def recompile(
-        self, watch: Callable[[str, Any], None] | None = None, vtcm_mb: float | None = None
-    ) -> Manifest: ...
+        self, watch: Callable[[str, Any], None] | None = None, **changes: Any
+    ) -> Manifest:
+        """Compile again, with some options changed."""
+
+    def remedies(self, analysis: Analysis, thorough: bool) -> Iterable[Remedy]:
+        """Return the changes to try, besides more TCM."""
 
 
 def stages_of(
@@ -55,37 +69,3 @@ def stages_of(
             "the model, its target or a pass has changed; compile it again"
         )
     return stages
-
-
-def spill_remedy(origin: Origin | None, summary: Figures) -> Remedy:
-    """Say what size of VTCM ends the spills, and what that saves."""
-    if origin:
-        with suppress(ModelError):  # The file has gone since.
-            return _doubled_until_enough(origin, summary)
-    enough = size(summary.tcm_size_bytes + summary.spill_buffer_bytes)
-    estimate = f"TCM and the spill area come to {enough}. " * bool(summary.spill_bytes)
-    return Remedy(f"{estimate}Report on the model, not its blob, to find the size that ends this.")
-
-
-def _doubled_until_enough(origin: Origin, summary: Figures) -> Remedy:
-    tried, most = summary.tcm_size_bytes, origin.most_tcm_bytes
-    smaller = "A smaller input, or fewer long-lived tensors such as skip connections, would help."
-    if tried >= most:
-        return Remedy(f"That is all that {summary.target} has, so no setting ends this. {smaller}")
-    while tried < most:
-        tried = min(1 << tried.bit_length(), most)
-        manifest = origin.recompile(vtcm_mb=tried / _MB)
-        roomier = summarize(manifest)
-        outcome = f"the latency is {duration(roomier.latency_ms)}"
-        saved = summary.latency_ms - roomier.latency_ms
-        if not roomier.spill_bytes and not _reloads(manifest):
-            setting = f"vtcm_mb={tried / _MB:.10g}"
-            return Remedy(f"{size(tried)} of VTCM ends this: with {setting} {outcome}.", saved)
-    left = f"{size(roomier.spill_bytes)} still spill" if roomier.spill_bytes else "it goes on"
-    text = f"With all {size(most)} of {summary.target}, {left} and {outcome}. {smaller}"
-    return Remedy(text, saved)
-
-
-def _reloads(manifest: Manifest) -> bool:
-    tasks = (task for part in manifest.graphs[0].partitions for task in part.program.tasks)
-    return any(task.purpose == Purpose.RELOAD for task in tasks)

@@ -19,8 +19,8 @@ _POLICY = (
     "style-src 'unsafe-inline'; img-src data:"
 )
 _HINTS = {
-    "Findings": "Each cost is what would be saved without that cause. Units work "
-    "side by side, so the costs do not add up.",
+    "Findings": "A saving is that of a compile with the change, so savings do not add up. "
+    "Where no remedy was tried, the share is what the cause takes of the critical path.",
     "Timeline": "What each unit does, without the fixed cost of calls. Drag to zoom.",
     "TCM": "Each box is a buffer, from its first write to its last read. Click the legend to hide "
     "or show a kind.",

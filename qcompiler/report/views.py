@@ -13,7 +13,7 @@ from qcompiler.report.figures import Figures
 from qcompiler.report.findings import Findings, find
 from qcompiler.report.graph import GraphPicture
 from qcompiler.report.markup import card
-from qcompiler.report.origin import Origin, spill_remedy, stages_of
+from qcompiler.report.origin import Origin, stages_of
 from qcompiler.report.page import Plot, report_page
 from qcompiler.report.records import Records
 from qcompiler.report.story import Story
@@ -33,13 +33,13 @@ class Report:
 
     def __init__(self, blob: Blob, summary: Figures, origin: Origin | None) -> None:
         self._manifest, self._summary, self._origin = blob.manifest, summary, origin
-        self._analysis = Analysis(blob, summary)
+        self._analysis = Analysis(blob.manifest, summary)
 
     def __repr__(self) -> str:
         return f"<Report on {self._summary.model} for {self._summary.target}>"
 
     def _repr_html_(self) -> str:
-        summary, first = self._summary, self.findings[:_MOST_BRIEF_FINDINGS]
+        summary, first = self._summary, self._first_findings[:_MOST_BRIEF_FINDINGS]
         return card(
             overview.heading(summary),
             overview.figures(summary),
@@ -49,8 +49,13 @@ class Report:
 
     @cached_property
     def findings(self) -> Findings:
-        """What costs most. Where TCM overflows, this compiles again with more."""
-        return find(self._analysis, lambda: spill_remedy(self._origin, self._summary))
+        """What to change. The model is compiled again with each remedy."""
+        return find(self._analysis, self._origin)
+
+    @cached_property
+    def _first_findings(self) -> Findings:
+        """Merely showing a context must not set off the slow trials."""
+        return find(self._analysis, self._origin, thorough=False)
 
     @property
     def nodes(self) -> Records:

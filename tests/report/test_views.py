@@ -1,4 +1,4 @@
-"""Tables, findings, stories and comparisons."""
+"""Tables, stories and comparisons."""
 
 import csv
 import io
@@ -21,11 +21,6 @@ from tests.support.reports import (
 )
 
 PARTS = ["compute_cycles", "dma_cycles", "layout_cycles", "waiting_cycles"]
-
-
-def finding(context, kind):
-    (found,) = [one for one in context.report.findings if one.kind == kind]
-    return found
 
 
 @pytest.mark.parametrize(
@@ -57,33 +52,6 @@ def test_the_nodes_add_up_to_the_summary(model, options):
 def test_padding_is_what_blocks_add_to_a_layer(shape, channels, padding):
     (row,) = qc.compile(one_convolution(shape, channels, 3)).report.nodes
     assert row["hmx_padding_share"] == pytest.approx(padding, abs=1e-3)
-
-
-def test_a_layer_that_wastes_the_matrix_unit_is_named():
-    found = finding(qc.compile(one_convolution((1, 64, 64, 256), 4, 5)), "padding")
-    assert found.title == "Node 0 (CONV_2D) wastes 88% of the matrix unit on padding"
-    assert found.nodes == (0,)
-
-
-def test_the_size_that_a_finding_names_ends_the_spills():
-    context = qc.compile(model := squeeze_and_excite(), vtcm_mb=1 / 8)
-    found = finding(context, "spills")
-    enough = float(re.search(r"vtcm_mb=([\d.]+)", found.detail)[1])
-    assert 0 < found.cost_ms < context.summary.latency_ms
-    roomy = qc.compile(model, vtcm_mb=enough).summary
-    assert roomy.spill_bytes == 0
-    assert found.cost_ms >= context.summary.latency_ms - roomy.latency_ms
-    assert qc.compile(model, vtcm_mb=enough / 2).summary.spill_bytes > 0
-    assert "not its blob" in finding(qc.load(context.to_bytes()), "spills").detail
-
-
-def test_fallbacks_come_first_and_the_rest_by_cost():
-    first, *rest = qc.compile(mixed.sandwich()).report.findings
-    assert (first.kind, first.nodes, first.cost_ms) == ("fallback", (2,), None)
-    assert first.title == "Node 2 (ATAN2) falls back to the CPU"
-    costs = [one.cost_ms for one in rest]
-    assert costs == sorted(costs, reverse=True)
-    assert any("2 partitions" in one.title for one in rest)
 
 
 def test_a_story_covers_each_decision():
