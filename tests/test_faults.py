@@ -108,7 +108,7 @@ def test_a_save_keeps_links_permissions_and_pipes(tmp_path):
 def test_a_blob_on_standard_output_comes_alone():
     script = "import sys; from qcompiler.cli.main import main; sys.exit(main(sys.argv[1:]))"
     done = python(script, "compile", EXAMPLE, "-o", "/dev/stdout")
-    assert (done.returncode, done.stdout) == (0, qc.compile(EXAMPLE, runtime="qnn").to_bytes())
+    assert (done.returncode, done.stdout) == (0, qc.compile(EXAMPLE).to_bytes())
 
 
 @pytest.mark.parametrize(

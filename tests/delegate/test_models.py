@@ -31,7 +31,7 @@ def verdicts(summary):
 def test_three_successive_calls(name):
     path = model_path(name)
     calls = [random_inputs(path, seed) for seed in range(3)]
-    context = qc.load(qc.compile(path, precision="quantized").to_bytes())
+    context = qc.load(qc.compile(path, runtime="qnn-delegate", precision="quantized").to_bytes())
     with htp() as delegate:
         interpreter = interpreter_with(path, delegate)
         assert verdicts(delegate.summary) == verdicts(context.summary)
@@ -44,7 +44,7 @@ def test_three_successive_calls(name):
 @pytest.mark.parametrize("name", matrix(["attention_composite_fp32"]))
 def test_in_fp16_the_delegate_gives_what_compile_gives(name):
     path = model_path(name)
-    context = qc.compile(path)
+    context = qc.compile(path, runtime="qnn-delegate")
     with htp(htp_precision="fp16") as delegate:
         interpreter, inputs = interpreter_with(path, delegate), random_inputs(path)
         assert verdicts(delegate.summary) == verdicts(context.summary)
@@ -57,7 +57,10 @@ def test_each_partition_compiles_alone_as_after_a_resize(name, monkeypatch):
     path = model_path(name)
     inputs = random_inputs(path)
     with htp(htp_precision="fp16") as delegate:
-        assert_same(invoke(interpreter_with(path, delegate), inputs), qc.compile(path).run(inputs))
+        assert_same(
+            invoke(interpreter_with(path, delegate), inputs),
+            qc.compile(path, runtime="qnn-delegate").run(inputs),
+        )
 
 
 @pytest.mark.full

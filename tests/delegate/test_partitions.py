@@ -113,7 +113,7 @@ def test_what_follows_a_dynamic_shape_stays_on_the_cpu():
                      table="UniqueOptions", idx_out_type="INT32")  # fmt: skip
     model = m.build([m.op("ADD", [t, t], m.tensor(None, "int32")) for t in (unique, x)])
     assert_exact(model, delegate := htp())
-    assert delegate.summary.fallbacks == qc.compile(model).summary.fallbacks
+    assert delegate.summary.fallbacks == qc.compile(model, runtime="qnn-delegate").summary.fallbacks
     assert delegated_nodes(delegate) == [[2]]
 
 
@@ -180,7 +180,7 @@ def test_a_loops_body_stays_on_the_cpu():
     assert [(s.subgraph_index, s.params.nodes_to_replace) for s in delegate.subgraphs] == [
         (0, (1,))
     ]
-    assert delegate.summary.fallbacks == qc.compile(model).summary.fallbacks
+    assert delegate.summary.fallbacks == qc.compile(model, runtime="qnn-delegate").summary.fallbacks
 
 
 def test_every_signature_is_delegated():
@@ -240,7 +240,10 @@ def test_a_growing_loop_has_a_fixed_shape_only_if_its_turns_are_fixed(is_counted
     results = [m.tensor((1,), "int32") for _ in range(2)]
     m.op("WHILE", operands, results, cond_subgraph_index=1, body_subgraph_index=2)
     model = m.build(m.op("MUL", [results[1], results[1]], m.tensor((1,), "int32")))
-    context, interpreter = qc.compile(model), interpreter_with(model, delegate := htp())
+    context, interpreter = (
+        qc.compile(model, runtime="qnn-delegate"),
+        interpreter_with(model, delegate := htp()),
+    )
     assert (delegated_nodes(delegate), context.summary.nodes_delegated) == (nodes, len(nodes))
     for inputs in ([np.int32([2])], [np.int32([-1])]):
         np.testing.assert_equal(invoke(interpreter, inputs), reference_outputs(model, inputs))

@@ -4,8 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from xdsl.pattern_rewriter import RewritePattern, op_type_rewrite_pattern
 
 import qcompiler as qc
+from qcompiler import tfl
+from qcompiler.compiling.options import CompileOptions
+from qcompiler.compiling.verdicts import judge_model
 from qcompiler.passes.tfl.plugin.obstacles import KINDS
 from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
 from qcompiler.targets import load_target
@@ -207,3 +211,23 @@ def test_a_partition_of_constants_still_runs_here():
     m = ModelBuilder()
     model = m.build([constants_for_the_cpu(m)])
     assert assert_matches_litert(model, runtime="litert", strict=False).summary.partitions == 1
+
+
+@pytest.mark.parametrize(("runtime", "partitions"), [("litert", [[0], [2]]), ("qnn", [[0, 2]])])
+def test_verdicts_come_without_a_compile(runtime, partitions):
+    found = judge_model(two_branches(), CompileOptions(runtime=runtime, skip_nodes=[1]))
+    assert ([*found.refusals[0]], found.partitions[0], found.obstacles) == ([1], partitions, ())
+
+
+def test_a_node_that_a_users_pass_has_mended_is_judged_again():
+    class Unfuse(RewritePattern):
+        @op_type_rewrite_pattern
+        def match_and_rewrite(self, op: tfl.AddOp, rewriter):
+            op.fused_activation_function = "RELU"
+
+    m = ModelBuilder()
+    x, y = m.input((1, 8), "int16", **Q), m.tensor((1, 8), "int16", **Q)
+    model = m.build([m.op("ADD", [x, x], y, fused_activation_function="RELU6")])
+    assert rules_of(qc.compile(model).summary) == {0: "int16-clamp"}
+    for stage in ("import", "tfl-fold"):
+        qc.compile(model, strict=True, passes={stage: [tfl.Patterns(Unfuse())]})

@@ -91,7 +91,7 @@ def test_floats_need_only_be_close_and_the_user_says_how_close():
 
 def test_saturation_is_counted():
     model = product_model("FULLY_CONNECTED", "int8", (4, 64), (32, 64))
-    loud, quiet = (qc.verify(model, [np.full((4, 64), x, "i1")]) for x in (127, -7))
+    loud, quiet = (qc.verify(model, [np.full((4, 64), x, "i1")], runtime="qnn") for x in (127, -7))
     assert loud.layers[0].saturation > quiet.layers[0].saturation == 0
     assert "Most saturated" in str(loud) and "Most saturated" not in str(quiet)
 
@@ -109,7 +109,9 @@ def test_a_nan_is_right_only_where_the_reference_has_one():
 
 
 def test_it_says_when_literts_default_kernels_differ_from_its_reference():
-    result = qc.verify(product_model("CONV_2D", "int8", (1, 32, 32, 16), (32, 3, 3, 16)))
+    result = qc.verify(
+        product_model("CONV_2D", "int8", (1, 32, 32, 16), (32, 3, 3, 16)), runtime="qnn"
+    )
     ((_, error),) = result.default_kernels
     assert result.ok and error.max_error == 1
     assert "LiteRT's default kernels differ from its own reference" in str(result)
