@@ -22,6 +22,7 @@ from qcompiler.qhpi import Array
 WEIGHTS_FOLDER = "weights"
 """Beside an `.mlir` file, this folder has a `<key>.npy` for each large constant."""
 _MOST_INLINE = 16
+_MOST_READ_BYTES = 4 << 20
 
 
 class Constant:
@@ -34,8 +35,11 @@ class Constant:
     def values(self) -> Array:
         if isinstance(path := self._values, Path):
             try:
-                self._values = np.load(path, mmap_mode="r")
-            except (OSError, ValueError) as error:
+                # Each mapping holds a file descriptor, and a model may have thousands of arrays.
+                is_large = path.stat().st_size > _MOST_READ_BYTES
+                self._values = np.load(path, mmap_mode="r" if is_large else None)
+                self._values.flags.writeable = False
+            except (OSError, ValueError, EOFError) as error:
                 raise ModelError(f"cannot read the weights {path}: {error}") from error
         return np.asarray(self._values)
 

@@ -12,6 +12,8 @@ from xdsl.dialects.builtin import Builtin, ModuleOp, UnknownLoc
 from xdsl.ir import Operation
 from xdsl.parser import Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.utils.lexer import Token
+from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
 from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant, WeightsPrinter
 from qcompiler.errors import ModelError
@@ -34,6 +36,13 @@ class IRPrinter(WeightsPrinter):
             super().print_string(text, indent=indent)
         else:
             self._write(text)
+
+
+class _TextLexer(MLIRLexer):
+    """xDSL prints a name that is not ASCII with escapes, and would read those back as bytes."""
+
+    def _lex_string_literal(self, start_pos: int) -> MLIRToken:
+        return Token(MLIRTokenKind.STRING_LIT, super()._lex_string_literal(start_pos).span)
 
 
 class _PlacingParser(Parser):
@@ -62,6 +71,7 @@ def read_module(path: str | os.PathLike[str]) -> tuple[ModuleOp, Callable[[Opera
     except (OSError, UnicodeError) as error:
         raise ModelError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     parser = _PlacingParser(ir_context(), text, os.fspath(path))
+    parser.lexer.__class__ = _TextLexer
 
     def place(position: int | None) -> str:
         return "" if position is None else f"{path}:{len(text[: position + 1].splitlines())}: "

@@ -15,6 +15,7 @@ EXAMPLES = ROOT / "examples"
     [
         ("compile_and_cache", "'ring'"),
         ("follow_a_convolution", "q::HmxConv"),
+        ("rewrite_a_model", "'ring'"),
         ("write_an_op_package", "acme::Add"),
     ],
 )

@@ -74,7 +74,8 @@ class Option:
         return self.default if attribute is None else self.plain(attribute)
 
     def __set__(self, op: Operation, value: Any) -> None:
-        value = tuple(value) if self._type is tuple else value
+        if isinstance(value, list | np.ndarray | bytearray):
+            value = bytes(value) if self._type is bytes else tuple(np.ravel(value).tolist())
         if value == self.default:
             op.properties.pop(self.key, None)
         else:

@@ -207,13 +207,12 @@ class SignatureOp(TflOp):
     PROPERTIES |= {"inputs": DictionaryAttr, "outputs": DictionaryAttr}
 
     def __init__(self, key: str, subgraph: str, **sides: Mapping[str, int]) -> None:
-        properties: dict[str, Attribute] = {
-            "key": StringAttr(key),
-            "subgraph": StringAttr(subgraph),
-        }
+        super().__init__(properties={"key": StringAttr(key), "subgraph": StringAttr(subgraph)})
         for side, indices in sides.items():
-            properties[side] = DictionaryAttr({k: IntegerAttr(v, i32) for k, v in indices.items()})
-        super().__init__(properties=properties)
+            self.set_indices(side, indices)
+
+    def set_indices(self, side: str, indices: Mapping[str, int]) -> None:
+        self.properties[side] = DictionaryAttr({k: IntegerAttr(v, i32) for k, v in indices.items()})
 
     def text(self, key: str) -> str:
         return cast(StringAttr, self.properties[key]).data

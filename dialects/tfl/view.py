@@ -164,7 +164,8 @@ class View:
     def _options(self, op: tfl.NodeOp) -> dict[str, Any]:
         options = op.options
         for key, option in op.OPTIONS.items():
-            if option.is_optional and not options[key]:
+            # A live interpreter does not tell what a StableHLO op calls.
+            if (option.is_optional or option.is_call) and not options[key]:
                 del options[key]
             elif option.is_call:
                 called = options[key]

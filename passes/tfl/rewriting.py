@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import (
     GreedyRewritePatternApplier,
@@ -24,6 +24,7 @@ from qcompiler.dialects.locations import fused, nodes_of
 from qcompiler.dialects.tfl.importer import data_op
 from qcompiler.dialects.tfl.nodes import BUILTINS
 from qcompiler.dialects.tfl.ops import TflOp
+from qcompiler.dialects.tfl.types import Names, NamesAttr
 from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.table import builtin_lowerings
 from qcompiler.tflite.records import Node
@@ -104,6 +105,10 @@ class Builder:
                 value.name_hint = result.name_hint
         self._rewriter.replace(old, [], values)
 
+    def redirect(self, old: SSAValue, new: SSAValue) -> None:
+        """Have the readers of `old` read `new`, apart from the ops that were built here."""
+        self._rewriter.replace_uses_with_if(old, new, lambda use: use.operation not in self._made)
+
     def _values(self, operands: Sequence[Operand], names: Sequence[str]) -> list[SSAValue]:
         """A Python number beside a tensor, as in `b.mul(x, 2)`, takes that tensor's type."""
         sides = [at for at, name in enumerate(names[: len(operands)]) if name in ("lhs", "rhs")]
@@ -156,6 +161,31 @@ def _result_types(op: tfl.NodeOp, changes: dict[Any, Any], index: int) -> list[t
     if (shapes := lowering.shapes(Node(index, op.op, inputs, outputs, op.options))) is None:
         raise ModelError(f"the shape of {op.name} rests on data: give it with `shape=`")
     return [base.replace(shape=shape) for shape in shapes]
+
+
+def add_input(subgraph: tfl.SubgraphOp, type: tfl.TensorType, name: str) -> SSAValue:
+    """Give a subgraph, and its signatures, one more input."""
+    _add_edge(subgraph, "inputs", name)
+    return subgraph.block.insert_arg(type, len(subgraph.inputs))
+
+
+def add_output(subgraph: tfl.SubgraphOp, value: SSAValue, name: str) -> None:
+    """Give a subgraph, and its signatures, one more output."""
+    _add_edge(subgraph, "outputs", name)
+    cast(Operation, subgraph.block.last_op).operands = (*subgraph.outputs, value)
+
+
+def _add_edge(subgraph: tfl.SubgraphOp, side: str, name: str) -> None:
+    ops = (op for op in subgraph.walk() if isinstance(op, TflOp))
+    taken = (
+        own for op in ops for key in ("names", "inputs", "outputs") for own in op.tensor_names(key)
+    )
+    index = 1 + max((at for at, _ in taken), default=-1)
+    names = subgraph.tensor_names(side) or ((-1, ""),) * len(getattr(subgraph, side))
+    subgraph.properties[side] = NamesAttr(Names((*names, (index, name))))
+    for op in cast(Block, subgraph.parent).ops:
+        if isinstance(op, tfl.SignatureOp) and op.text("subgraph") == subgraph.symbol:
+            op.set_indices(side, op.indices(side) | {name: index})
 
 
 @dataclass(frozen=True, init=False)

@@ -94,39 +94,36 @@ class _Writer:
         }
         total = sum(data.size + _ALIGNMENT for data in self.buffers)
         by_offset = bool(model.offset_alignment) or total > _MOST_INLINE_BYTES
-        alignment = max(model.offset_alignment, _ALIGNMENT)
-        tables, gaps, starts = self._buffer_tables(by_offset, alignment)
-        builder.Prep(_ALIGNMENT if self.buffers else 4, 0)  # Its size becomes a multiple of that.
-        builder.Finish(self._table(fields | {slot.BUFFERS: tables}), schema.FILE_IDENTIFIER)
+        places: list[int] = []
+        tables = [
+            self._table({}),
+            *(self._buffer_table(own, by_offset, places) for own in self.buffers),
+        ]
+        fields[slot.BUFFERS] = self._tables(tables)
+        builder.Finish(self._table(fields), schema.FILE_IDENTIFIER)
         head = bytearray(builder.Output())
-        size = len(head)
-        head += bytes(-size % alignment if by_offset else 0)
-        for from_end, start in starts:
-            struct.pack_into("<Q", head, size - from_end, len(head) + start)
+        gaps, end = [], len(head)
+        for data, from_end in zip(self.buffers, places, strict=True):
+            length = b"" if by_offset else struct.pack("<I", data.size)
+            step = max(model.offset_alignment, _ALIGNMENT if data.size >= _VECTOR_BYTES else 8)
+            gaps.append(bytes(-(end + len(length)) % step) + length)
+            start, field = end + len(gaps[-1]), len(head) - from_end
+            code, pointer = ("<Q", start) if by_offset else ("<I", start - len(length) - field)
+            struct.pack_into(code, head, field, pointer)
+            end = start + data.size
         return bytes(head), gaps
 
-    def _buffer_tables(
-        self, by_offset: bool, alignment: int
-    ) -> tuple[_Value, list[bytes], list[tuple[int, int]]]:
-        """Also return each field that must be given a position, once the head's size is known."""
-        builder, end = self._builder, 0
-        tables, gaps, starts = [self._table({})], [], []
-        for data in self.buffers:
-            length = b"" if by_offset else struct.pack("<I", data.size)
-            step = alignment if by_offset or data.size >= _VECTOR_BYTES else 8
-            gaps.append(bytes(-(end + len(length)) % step) + length)
-            start = end + len(gaps[-1])
-            end = start + data.size
-            builder.StartObject(BufferSlot.SIZE + 1)
-            if by_offset:
-                builder.PrependUint64Slot(BufferSlot.SIZE, data.size, 0)
-                builder.PrependUint64Slot(BufferSlot.OFFSET, 1, 0)
-                starts.append((builder.Offset(), start))
-            else:  # The builder counts from its end, and the vector begins beyond that.
-                builder.Prep(4, 0)
-                builder.PrependUint32Slot(BufferSlot.DATA, builder.Offset() + start, 0)
-            tables.append(builder.EndObject())
-        return self._tables(tables), gaps, starts
+    def _buffer_table(self, data: NDArray[np.uint8], by_offset: bool, places: list[int]) -> int:
+        """Note in `places` the field that will point at the data, counted from the head's end."""
+        builder = self._builder
+        builder.StartObject(BufferSlot.SIZE + 1)
+        if by_offset:
+            builder.PrependUint64Slot(BufferSlot.SIZE, data.size, 0)
+            builder.PrependUint64Slot(BufferSlot.OFFSET, 1, 0)
+        else:
+            builder.PrependUint32Slot(BufferSlot.DATA, 1, 0)
+        places.append(builder.Offset())
+        return int(builder.EndObject())
 
     def _buffer(self, data: NDArray[np.uint8]) -> int:
         if not data.size:
@@ -158,6 +155,8 @@ class _Writer:
         is_stored = tensor.is_constant and not is_computed
         sparsity = tensor.packed.sparsity if tensor.packed and is_stored else None
         variant = extras.get("variant")
+        # A live interpreter's unused scratch tensors have no type.
+        type_number = 0 if tensor.type == "UNKNOWN" else schema.TENSOR_TYPES.index(tensor.type)
         has_rank = self._states_ranks if tensor.shape else "unranked" not in extras
         return self._table(
             {
@@ -168,7 +167,7 @@ class _Writer:
                 slot.SPARSITY: self._sparsity(sparsity) if sparsity else None,
                 slot.SHAPE_SIGNATURE: self._vector("i", tensor.shape_signature),
                 slot.VARIANT_TENSORS: self._variant(*variant) if variant else None,
-                slot.TYPE: _unless("b", schema.TENSOR_TYPES.index(tensor.type)),
+                slot.TYPE: _unless("b", type_number),
                 slot.IS_VARIABLE: _unless("?", tensor.is_variable),
                 slot.HAS_RANK: _unless("?", has_rank),
             }
