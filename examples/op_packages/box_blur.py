@@ -18,6 +18,7 @@ from qcompiler.qhpi import (
     Resource,
     Signature,
     Storage,
+    Work,
     decode_options,
 )
 
@@ -48,7 +49,7 @@ def box_blur(handle, outputs, inputs):
 def cost(handle, inputs):
     """Two passes of 16-bit additions."""
     side = 2 * inputs[1].parameter[0] + 1
-    return 2 * side * 2 * handle.outputs[0].nbytes / handle.machine.hvx_arithmetic_bytes
+    return Work(hvx_arithmetic_bytes=2 * side * 2 * handle.outputs[0].nbytes)
 
 
 def build_tile(op, start, extent):

@@ -18,6 +18,7 @@ from qcompiler.qhpi import (
     Resource,
     Signature,
     Storage,
+    Work,
 )
 
 FLAT = Signature(ElementType.QUINT8, Layout.FLAT_4, Storage.DIRECT, MemLoc.DDR_OR_TCM)
@@ -45,9 +46,8 @@ def root_mean_square(handle, outputs, inputs):
 
 
 def cost(handle, inputs):
-    machine = handle.machine
-    roots = handle.outputs[0].definition.size / machine.hvx_function_elements
-    return inputs[0].definition.size / machine.hvx_macs + roots
+    roots = handle.outputs[0].definition.size
+    return Work(hvx_macs=inputs[0].definition.size, hvx_function_elements=roots)
 
 
 def split(op):

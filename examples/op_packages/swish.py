@@ -12,6 +12,7 @@ from qcompiler.qhpi import (
     Resource,
     Signature,
     Storage,
+    Work,
 )
 
 CROUTON = Signature(ElementType.QUINT8, Layout.CROUTON_8, Storage.INDIRECT, MemLoc.TCM_ONLY)
@@ -37,7 +38,7 @@ def swish(handle, prepared):
 
 
 def cost(handle, inputs):
-    return inputs[0].nbytes / handle.machine.hvx_arithmetic_bytes
+    return Work(hvx_arithmetic_bytes=inputs[0].nbytes)
 
 
 def build_tile(op, start, extent):

@@ -152,6 +152,22 @@ def matrix_products(like: Tensor, count: float) -> Work:
     return Work(hmx_int16_macs=count) if like.type.size == 2 else Work(hmx_int8_macs=count)
 
 
+def matrix_traffic(inputs: Sequence[Tensor], written: float) -> Work:
+    """Return the matrix unit's reads of (activations, weights, ...) and its writes of results."""
+    read = sum(tensor.definition.nbytes for tensor in inputs[:2])
+    return Work(hmx_input_bytes=read, hmx_output_bytes=written)
+
+
+def pixel_runs(tensor: Tensor) -> int:
+    """Return the short runs that it takes to handle a tensor pixel by pixel.
+
+    Flat pixels of a block's depth or more, or of one channel, fill whole vectors instead.
+    """
+    *pixels, depth = tensor.shape
+    each = 1 < depth < LANES if tensor.is_flat else -(-depth // LANES)
+    return math.prod(pixels) * each * tensor.type.size
+
+
 def padded_size(tensor: Tensor) -> int:
     """Return the elements that vector code passes over."""
     return math.prod(tensor.padded_shape)

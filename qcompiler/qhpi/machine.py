@@ -31,9 +31,9 @@ class Machine(NamedTuple):
     hvx_copy_bytes: float
     """Bytes moved in whole runs, as in a change of layout."""
     hvx_shuffle_runs: float
-    """Runs shorter than a vector that are gathered or scattered one by one."""
+    """Runs shorter than a vector that are moved one by one, once for each byte of an element."""
     hvx_function_elements: float
-    """Elements through a function such as an exponential, a root or a division."""
+    """Elements through one interpolated look-up, as for a function of 16-bit values."""
     scalar_operations: float
 
     ddr_bytes: float
@@ -53,3 +53,5 @@ class Machine(NamedTuple):
     """As `hvx_arithmetic_bytes`, for floats."""
     hvx_permute_bytes: float = 32.0
     """Bytes through one stage of a network of vector shuffles, as in a transpose."""
+    hmx_input_bytes: float = 2048.0
+    """Bytes of activations and weights that HMX reads from TCM, while it multiplies."""

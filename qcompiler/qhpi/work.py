@@ -28,6 +28,7 @@ class Work(Struct, frozen=True, kw_only=True, array_like=True, omit_defaults=Tru
     hvx_shuffle_runs: _Amount = 0
     hvx_function_elements: _Amount = 0
     hvx_macs: _Amount = 0
+    hmx_input_bytes: _Amount = 0
     hmx_output_bytes: _Amount = 0
     hmx_int8_macs: _Amount = 0
     hmx_int16_macs: _Amount = 0

@@ -9,7 +9,8 @@ from qcompiler.errors import PackageError
 from qcompiler.qhpi import Kernel, Machine, MemLoc, RuntimeHandle, Shape, Tensor, Work
 
 RATES = tuple(name for name in Work.__struct_fields__ if name.startswith(("hvx", "hmx", "scalar")))
-"""The kinds of work that a thread does one after another, each at the machine's rate for it."""
+"""The kinds of work that a thread does, each at the machine's rate for it."""
+PRODUCTS = ("hmx_int8_macs", "hmx_int16_macs", "hmx_fp16_macs")
 
 CACHED_BYTES = 2048
 """An operand this small, such as a parameter or a look-up table, stays in the core's cache."""
@@ -38,9 +39,14 @@ def launch_work(
 
 
 def launch_cycles(work: Work, slices: int, machine: Machine) -> float:
-    """Return the time of each slice of a launch. It streams operands from DDR while it computes."""
+    """Return the time of each slice of a launch.
+
+    Its kinds of work add up, but HMX reads while it multiplies, and DDR streams beside all else.
+    """
     counts = work.counts()
-    busy = work.cycles + sum(counts[n] / getattr(machine, n) for n in RATES if n in counts)
+    times = {name: counts[name] / getattr(machine, name) for name in RATES if name in counts}
+    hidden = min(times.get("hmx_input_bytes", 0), sum(times.get(name, 0) for name in PRODUCTS))
+    busy = work.cycles + sum(times.values()) - hidden
     return machine.launch_cycles + max(busy / slices, work.ddr_bytes / machine.ddr_bytes)
 
 

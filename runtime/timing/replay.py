@@ -6,13 +6,14 @@ import numpy as np
 
 from qcompiler.qhpi import Array, Machine, Work
 from qcompiler.runtime.program import Launch, Program, Transfer
-from qcompiler.runtime.timing.costs import RATES
+from qcompiler.runtime.timing.costs import PRODUCTS, RATES
 from qcompiler.runtime.timing.native import replay_function
 from qcompiler.runtime.timing.simulation import retime, simulate
 
 OVERHEADS = ("dma_row_cycles", "dma_start_cycles", "launch_cycles", "sync_cycles")
 FIGURES = (*RATES, "ddr_bytes", *OVERHEADS)
 _DDR, _ROW, _START, _LAUNCH, _SYNC, _FIXED = range(len(RATES), len(FIGURES) + 1)
+_PRODUCTS, _READS = [RATES.index(name) for name in PRODUCTS], RATES.index("hmx_input_bytes")
 
 _Kind = tuple[Work, int]
 """A task's work and its slices, of which a transfer has none."""
@@ -46,7 +47,9 @@ class Replay:
         prices = [1 / rate if (rate := getattr(machine, n)) else 0 for n in FIGURES[: _DDR + 1]]
         parts = self._counts * [*prices, *(getattr(machine, name) for name in OVERHEADS), 1]
         ddr = parts[:, _DDR].copy()
-        # A launch takes the longer of its own work and its operands' way through DDR.
+        # Of the things that `launch_cycles` overlaps, only the longer counts.
+        reads = parts[:, _READS] > parts[:, _PRODUCTS].sum(axis=1)
+        parts[np.ix_(reads, _PRODUCTS)] = parts[~reads, _READS] = 0
         streams = self._is_launch & (ddr > parts[:, :_DDR].sum(axis=1) + parts[:, _FIXED])
         parts[streams, :_DDR] = parts[streams, _FIXED] = parts[self._is_launch & ~streams, _DDR] = 0
         path = self._critical_path(machine, parts.sum(axis=1), ddr)

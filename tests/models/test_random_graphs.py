@@ -38,6 +38,7 @@ def check_graph(seed):
     assert {f.rule for f in compiled.summary.fallbacks} <= {"skipped", "feeds-cpu"}, (
         compiled.summary
     )
+    assert compiled.summary.roofline_cycles <= compiled.summary.cycles
     context = qc.load(compiled.to_bytes(), instruction_set=choose(instruction_sets()))
     result = verify_context(context, model, inputs, seed, checked=True)
     reach = max((layer.reference_peak or 1 for layer in result.layers), default=1)

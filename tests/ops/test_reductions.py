@@ -153,6 +153,18 @@ def test_search(op, dtype, shape, axis, index):
     assert_matches_litert(search(op, dtype, shape, axis, index), vtcm_mb=SMALL_TCM)
 
 
+def test_a_search_in_ddr_pays_for_all_that_it_reads():
+    model = search("ARG_MAX", "int8", (1, 16 << 20), 1, "int32")
+    context = qc.compile(model, runtime="qnn", target="sm8850")
+    program = context.manifest.graphs[0].partitions[0].program
+    assert sum(task.work.ddr_bytes for task in program.tasks) >= 16 << 20
+    assert (
+        context.summary.cycles
+        >= context.summary.roofline_cycles
+        > (16 << 20) / program.machine.ddr_bytes
+    )
+
+
 @pytest.mark.parametrize("op", ["ARG_MAX", "ARG_MIN"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_search_of_floats_passes_over_nans_as_litert_does(op, axis):

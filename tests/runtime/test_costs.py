@@ -6,7 +6,14 @@ from qcompiler.runtime.timing.costs import contiguous_runs, launch_cycles, launc
 from qcompiler.targets import load_target
 from tests.support.programs import kernel
 
-MACHINE = load_target("sm8650").machine._replace(launch_cycles=10, ddr_bytes=4, hvx_macs=2)
+MACHINE = load_target("sm8650").machine._replace(
+    launch_cycles=10,
+    ddr_bytes=4,
+    hvx_macs=2,
+    hmx_int8_macs=3,
+    hmx_input_bytes=1.5,
+    hmx_output_bytes=1,
+)
 IN_DDR = Tensor(
     OutputDef(ElementType.QUINT8, (1, 1, 1, 4000)), Layout.FLAT_4, placement=MemLoc.DDR_ONLY
 )
@@ -17,6 +24,7 @@ IN_DDR = Tensor(
     [
         (40000, 10 + 10000),
         (Work(hvx_macs=8000) * 2 + Work(cycles=8000), 10 + 4000),
+        (Work(hmx_int8_macs=9e4, hmx_input_bytes=6e4, hmx_output_bytes=1e4), 10 + 12500),
         (100, 10 + 2000),  # It pays for all that it reads and writes,
         (Work(ddr_bytes=400), 10 + 100),  # unless it says that it needs less.
     ],

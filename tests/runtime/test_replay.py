@@ -10,7 +10,7 @@ from qcompiler.runtime.timing.replay import FIGURES, Replay
 from qcompiler.runtime.timing.simulation import retime, simulate
 from tests.support.programs import MACHINE, random_plan
 
-SLOW = MACHINE._replace(sync_cycles=37.0, ddr_bytes=3.1)
+SLOW = MACHINE._replace(sync_cycles=37.0, ddr_bytes=3.1, hmx_input_bytes=50, hmx_int8_macs=60)
 
 
 def worked(seed):
@@ -18,7 +18,9 @@ def worked(seed):
 
     def work(task):
         own = (
-            ("hvx_macs", "hvx_copy_bytes", "cycles") if isinstance(task, Launch) else ("dma_rows",)
+            ("hvx_macs", "hvx_copy_bytes", "hmx_input_bytes", "hmx_int8_macs", "cycles")
+            if isinstance(task, Launch)
+            else ("dma_rows",)
         )
         names = [name for name in (*own, "ddr_bytes") if generator.random() < 0.6]
         return Work(**{name: generator.uniform(1, 9000) for name in names})

@@ -43,5 +43,6 @@ def assert_matches_litert(model, inputs=None, *, sets=None, kernels="reference",
         assert_same(loaded.run(inputs), expected, name)
         if not position:
             assert_same(loaded.run(inputs, checked=True), expected, "checked")
-    assert context.summary.lower_bound_cycles <= context.summary.cycles
+    summary = context.summary
+    assert max(summary.roofline_cycles, summary.lower_bound_cycles) <= summary.cycles
     return context

@@ -20,7 +20,15 @@ from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.convolution.kernels import expansion, stored_bounds
 from qcompiler.ops.convolution.layer import FEW_PIXELS, Layer
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import LANES, image, matrix_products, result_image, room, twin
+from qcompiler.ops.pixels import (
+    LANES,
+    image,
+    matrix_products,
+    matrix_traffic,
+    result_image,
+    room,
+    twin,
+)
 from qcompiler.qhpi import (
     Array,
     ElementType,
@@ -143,8 +151,8 @@ def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
         -(-n // u) * u for n, u in zip((*result.shape, x.shape[3]), units, strict=True)
     )
     results, shared = math.prod(padded), 1 / handle.machine.hvx_threads
-    written = Work(hmx_output_bytes=results * result.type.size)
-    return matrix_products(x, results * depth) + written + _expansion(inputs, True) * shared
+    moved = matrix_traffic(inputs, results * result.type.size)
+    return matrix_products(x, results * depth) + moved + _expansion(inputs, True) * shared
 
 
 def _hvx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:

@@ -28,6 +28,7 @@ from qcompiler.ops.pixels import (
     bounds,
     image,
     matrix_products,
+    matrix_traffic,
     packed_weights,
     result_image,
 )
@@ -271,7 +272,7 @@ def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     results = math.prod(map(_round_up, result.shape, (*block, LANES)))
     passes = 1 if source.type.is_float else inputs[1].type.size
     products = matrix_products(source, results * _products(inputs, LANES) * passes)
-    work = products + Work(hmx_output_bytes=results * result.type.size)
+    work = products + matrix_traffic(inputs, results * result.type.size)
     if not inputs[5].parameter[2:]:
         return work
     return work + _expansion(inputs, True) * (1 / handle.machine.hvx_threads)

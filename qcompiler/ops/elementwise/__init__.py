@@ -98,6 +98,11 @@ def _bind_dequantized(
     return binding.bind_pairs(handle, programs.evaluate_dequantized, result, inputs)
 
 
+def _links_work(inputs: Sequence[Tensor]) -> Effort:
+    # Each link takes two operands. Quantized ones also rescale both and the result, and clamp it.
+    return Effort((2 if inputs[0].type.is_float else 6) * (len(inputs) - 3), rescales=True)
+
+
 def _dequantized_work(inputs: Sequence[Tensor]) -> Effort:
     # Two look-ups, two operands and the quantization, each on twice the bytes.
     return Effort(10, programs.link_function(inputs[4].read()).is_slow)
@@ -111,7 +116,7 @@ _OPS = (
         "x, table",
         programs.look_up,
         _bind_lookup,
-        lambda _: Effort(1),
+        lambda _: Effort(3),  # A table of 256 entries takes several look-ups.
         1,
         1,
         fusion.rewrite_lookup,
@@ -132,7 +137,7 @@ _OPS = (
         "a, b, clamp, links, operands...",
         programs.evaluate_binary,
         _bind_binary,
-        lambda inputs: Effort(2 * (len(inputs) - 3), rescales=True),
+        _links_work,
         arity=2,
         parameters=2,
         has_more=True,

@@ -8,7 +8,7 @@ from qcompiler.ops.common import PARAMETER, anywhere, in_tcm, lane_bytes
 from qcompiler.ops.elementwise.binding import Evaluation
 from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.ops.elementwise.walk import BLOCKS
-from qcompiler.ops.pixels import LANES
+from qcompiler.ops.pixels import LANES, pixel_runs
 from qcompiler.qhpi import (
     ElementType,
     Kernel,
@@ -26,6 +26,8 @@ from qcompiler.qhpi import (
 )
 
 _FLAT, _SMALL = in_tcm(ElementType.ANY), anywhere(ElementType.ANY)
+_POLYNOMIAL_STEPS = 10
+"""A function of floats reduces its range and sums a polynomial. Integers look theirs up."""
 
 
 class Effort(NamedTuple):
@@ -119,15 +121,18 @@ class Elementwise(NamedTuple):
         if work.rescales:
             widest = max(widest, lane_bytes(result.type))
         gathered = sum(t.nbytes for t in inputs[: self.arity] if t.is_flat != result.is_flat)
-        # Floats too shallow to fill a block meet a per-channel operand pixel by pixel.
+        # Pixels too shallow to fill a block meet each per-channel operand one by one. Devices
+        # take about four times as long over 16-bit ones as over 8-bit ones.
         depth = result.shape[-1]
-        operands = inputs if result.type.is_float and 1 < depth < LANES else ()
-        by_pixel = sum(
-            t.type.is_float and t.definition.size == t.shape[-1] == depth for t in operands
-        )
-        return Work.arithmetic(inputs[0].type, work.steps * elements * widest) + Work(
-            hvx_shuffle_runs=by_pixel * (elements // depth),
-            hvx_function_elements=work.slow_functions * elements,
+        operands = (*inputs[: self.arity], *inputs[self.arity + self.parameters :])
+        per_channel = sum(t.definition.size == t.shape[-1] == depth for t in operands)
+        runs = per_channel * pixel_runs(result) * result.type.size / 4 if result.is_flat else 0
+        steps, functions = work.steps, work.slow_functions
+        if inputs[0].type.is_float:
+            steps, functions = steps + functions * _POLYNOMIAL_STEPS, 0
+        return Work.arithmetic(inputs[0].type, steps * elements * widest) + Work(
+            hvx_shuffle_runs=runs,
+            hvx_function_elements=functions * elements,
             hvx_copy_bytes=gathered,
         )
 

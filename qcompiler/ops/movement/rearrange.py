@@ -21,7 +21,7 @@ from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.movement.index_map import Axis, Digit, IndexMap
 from qcompiler.ops.movement.move_plan import Addressing, irregularity
 from qcompiler.ops.movement.moves import BLOCKED_LAYOUTS, Move, bind_moves, write_share
-from qcompiler.ops.pixels import packed_weights
+from qcompiler.ops.pixels import LANES, packed_weights, pixel_runs
 from qcompiler.qhpi import (
     ElementType,
     Kernel,
@@ -258,7 +258,12 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     last = len(source.shape) - 1
     if all((d.dim == last) == (axis is axes[-1]) for axis in axes for d in axis.digits):
         stages = min(stages, 1)  # Channels that stay in their pixel are permuted in one step.
-    return Work(hvx_copy_bytes=moved, hvx_permute_bytes=stages * moved)
+    runs = 0.0
+    if not (source.is_flat and output.is_flat):  # Blocks are taken apart or filled pixel by pixel.
+        runs = max(
+            pixel_runs(source), min(pixel_runs(output), output.definition.nbytes / min(run, LANES))
+        )
+    return Work(hvx_copy_bytes=moved, hvx_permute_bytes=stages * moved, hvx_shuffle_runs=runs)
 
 
 def _kernel(element: ElementType, source: Layout, result: Signature) -> Kernel:

@@ -10,6 +10,7 @@ is too long for TCM goes through it in pieces, three times:
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from qcompiler.ops.common import PARAMETER, in_tcm
@@ -120,11 +121,15 @@ def _rewrite(function: RowFunction, op: Op) -> Op:
     return op.create(f"{name}Finish", [source, table, peak, total], [result])
 
 
-def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
+def _cost(is_exponential: bool, handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """Two passes of arithmetic and one of a function, and a division for each row."""
     source = inputs[0]
-    functions = padded_size(source) + math.prod(source.shape[:-1])
-    passes = 2 * source.nbytes + handle.outputs[0].nbytes
+    functions, passes = padded_size(source), 2 * source.nbytes + handle.outputs[0].nbytes
+    if not is_exponential:
+        functions, passes = 0, 2 * passes
+    elif source.type.is_float:  # In float32, which doubles the vectors, with three look-ups each.
+        functions, passes = 6 * functions, 2 * passes
+    functions += math.prod(source.shape[:-1])
     return Work(hvx_function_elements=functions) + Work.arithmetic(source.type, passes)
 
 
@@ -144,13 +149,14 @@ def row_ops(function: RowFunction) -> list[OpInfo]:
         return function.finish(_rows(*inputs[:3]), inputs[3].read(), result.type)
 
     def kernels() -> Iterator[Kernel]:
+        cost = partial(_cost, function.name.endswith("Softmax"))
         for source, result in function.types:
             for layout in (*(BLOCKED[source] if source == result else ()), Layout.FLAT_6):
                 is_blocked = layout != Layout.FLAT_6
                 inputs = [in_tcm(source, layout, is_blocked), PARAMETER]
                 fits = rows_fit_in_blocks(2) if is_blocked else None
                 output = in_tcm(result, layout)
-                yield vector_kernel(whole, inputs, output, _cost, function.bind, fits)
+                yield vector_kernel(whole, inputs, output, cost, function.bind, fits)
 
     name, flat = function.name, in_tcm(ElementType.ANY)
     in_pieces = {

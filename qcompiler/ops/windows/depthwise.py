@@ -28,6 +28,7 @@ from qcompiler.ops.pixels import (
     bounds,
     image,
     matrix_products,
+    matrix_traffic,
     padded_size,
     room,
     widened,
@@ -171,7 +172,7 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 def _hmx_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     result = handle.outputs[0]
     products = padded_size(result) * math.prod(inputs[1].shape[:3]) * LANES
-    return matrix_products(result, products) + Work(hmx_output_bytes=result.nbytes)
+    return matrix_products(result, products) + matrix_traffic(inputs, result.nbytes)
 
 
 def _kernels() -> Iterator[Kernel]:

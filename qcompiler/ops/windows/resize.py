@@ -15,7 +15,14 @@ import numpy as np
 from qcompiler.ops.arithmetic.fixed_point import round_away, rounding_shift
 from qcompiler.ops.common import PARAMETER, require
 from qcompiler.ops.native import native_call
-from qcompiler.ops.pixels import BLOCKED, bytes_spanned, image, pixel_block, result_image
+from qcompiler.ops.pixels import (
+    BLOCKED,
+    bytes_spanned,
+    image,
+    pixel_block,
+    pixel_runs,
+    result_image,
+)
 from qcompiler.ops.streaming import with_streaming
 from qcompiler.ops.windows.sliding import sliding_kernels, whole_groups
 from qcompiler.qhpi import (
@@ -134,7 +141,10 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     # A blend takes a multiplication and an addition, and a result takes three.
     steps = 0 if inputs[3].parameter[0] == _Method.NEAREST else 6
     moved = inputs[0].nbytes + written
-    return Work(hvx_copy_bytes=moved) + Work.arithmetic(inputs[0].type, steps * written)
+    runs = pixel_runs(handle.outputs[0]) / 2  # Neighbouring pixels are stored in pairs.
+    return Work(hvx_copy_bytes=moved, hvx_shuffle_runs=runs) + Work.arithmetic(
+        inputs[0].type, steps * written
+    )
 
 
 def _least_bytes(op: Op) -> int:
