@@ -1,16 +1,16 @@
 """Finding each launch's kernel, and the tensors to call it with."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from qcompiler.errors import BlobError, Error, PackageError
 from qcompiler.qhpi import Array, Kernel, Signature, Tensor
 from qcompiler.qhpi.package import Registry
 from qcompiler.runtime.bounds import check_program
-from qcompiler.runtime.dataflow import describe_task
-from qcompiler.runtime.memory import Arenas, Workspace
-from qcompiler.runtime.program import Launch, Program, Unit
+from qcompiler.runtime.dataflow import describe_task, readers
+from qcompiler.runtime.memory import Arenas, Workspace, allocate
+from qcompiler.runtime.program import Launch, Memory, Program, Unit
 
 
 class Operands(NamedTuple):
@@ -37,10 +37,18 @@ class Binder:
         constants: Sequence[Array],
         registry: Registry,
         workspace: Workspace | None = None,
+        kept: Mapping[int, Array] | None = None,
     ) -> None:
+        """`kept` has the bytes for some inputs that are updated in place, by position."""
         check_program(program, constants)
         self.program = program
-        self.arenas = Arenas(program, constants, workspace or Workspace())
+        apart = {}
+        for position, updated in updated_in_place(program, registry).items():
+            edges = program.inputs[position], program.outputs[updated]
+            given = (kept or {}).get(position)
+            shared = allocate(program.buffers[edges[0]].size) if given is None else given
+            apart |= dict.fromkeys(edges, shared)
+        self.arenas = Arenas(program, constants, workspace or Workspace(), apart)
         self._registry = registry
         self._matches: dict[object, _Match] = {}
         # All that a signature asks of a format, so that tiles of every shape share one search.
@@ -94,6 +102,28 @@ class Binder:
     def _unplaced(self, formats: Sequence[int]) -> list[Tensor]:
         geometries = [self.arenas.geometries[index] for index in formats]
         return [Tensor(geometry.definition, geometry.layout) for geometry in geometries]
+
+
+def updated_in_place(program: Program, registry: Registry) -> dict[int, int]:
+    """Pair the inputs and outputs, by position, that share their memory.
+
+    Such an input's only reader is a source-destructive kernel that makes the output.
+    """
+    outputs = {buffer: position for position, buffer in enumerate(program.outputs)}
+    makers = [t for t in program.tasks if isinstance(t, Launch) and t.outputs[0] in outputs]
+    read_by, pairs = readers(program) if makers else [], {}
+    for launch in (launch for launch in makers if launch.inputs and launch.op in registry.ops):
+        view, made = launch.inputs[0], program.buffers[launch.outputs[0]]
+        kernels = [k for k in registry.ops[launch.op].kernels if k.name == launch.kernel]
+        if len(view.pieces) != 1 or not all(kernel.source_destructive for kernel in kernels):
+            continue
+        source = view.pieces[0].buffer
+        record = program.buffers[source]
+        is_alike = record.format == view.format and record.size == made.size > 0
+        is_edge = source in program.inputs and made.memory == Memory.OUTPUT
+        if is_alike and is_edge and len(read_by[source]) == 1:
+            pairs[program.inputs.index(source)] = outputs[launch.outputs[0]]
+    return pairs
 
 
 def callback_error(program: Program, index: int, callback: str, error: Exception) -> Error:

@@ -105,6 +105,8 @@ class Checker:
                 )
         self._guards = []
         overwritten = {old for new in dataflow.writes(task) for old in self._displaced[new]}
+        if isinstance(task, Launch) and task.outputs[0] in self._arenas.apart:
+            overwritten.add(task.inputs[0].pieces[0].buffer)
         for buffer in dataflow.reads(task):
             if isinstance(task, Launch) and buffer not in overwritten and self._changed(buffer):
                 raise PlanError(f"{self._task(index)} wrote to its input, {self._buffer(buffer)}")

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import cast
 
@@ -15,7 +15,7 @@ from qcompiler.runtime import dataflow
 from qcompiler.runtime.binding import Binder
 from qcompiler.runtime.checked import Checker, random_order
 from qcompiler.runtime.launches import BoundLaunch
-from qcompiler.runtime.memory import Workspace
+from qcompiler.runtime.memory import Workspace, address_of
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
 from qcompiler.runtime.transfers import BoundTransfer
@@ -42,7 +42,13 @@ class Executor:
         *,
         instruction_set: str | None = None,
         workspace: Workspace | None = None,
+        kept: Mapping[int, Array] | None = None,
     ) -> None:
+        """`kept` has the caller's bytes for inputs that are updated in place, by position.
+
+        A run neither copies such an input nor the output that it becomes.
+        """
+        self._kept = kept or {}
         self.program = program
         self.instruction_set = choose_instruction_set(instruction_set)
         self._constants = constants
@@ -85,14 +91,18 @@ class Executor:
             finally:
                 if self._loop:
                     self._loop.end_threads()
-            return [output.copy() for output in self._outputs]
+            return [data if is_kept else data.copy() for data, is_kept in self._outputs]
 
     def _bind(self) -> None:
         program, generation = self.program, self._workspace.generation
-        binder = Binder(program, self._constants, self._registry, self._workspace)
+        binder = Binder(program, self._constants, self._registry, self._workspace, self._kept)
         self._arenas = binder.arenas
         self._inputs = [binder.arenas.bytes_of(buffer) for buffer in program.inputs]
-        self._outputs = [binder.arenas.bytes_of(buffer) for buffer in program.outputs]
+        kept = {id(data) for data in self._kept.values()}
+        self._outputs = [
+            (binder.arenas.bytes_of(buffer), id(binder.arenas.apart.get(buffer)) in kept)
+            for buffer in program.outputs
+        ]
         self._tasks = [
             BoundTransfer(task, binder.arenas)
             if isinstance(task, Transfer)
@@ -114,7 +124,8 @@ class Executor:
         for position, (given, place) in enumerate(zip(inputs, self._inputs, strict=True)):
             if given.nbytes != place.size:
                 raise InputError(f"input {position} has {given.nbytes} bytes, not {place.size}")
-            place[:] = given.ravel().view(np.uint8)
+            if position not in self._kept or address_of(given) != address_of(place):
+                place[:] = given.ravel().view(np.uint8)
 
     def _run_tasks(self, at: int, stop: int, threads: int) -> None:
         while at < stop:

@@ -3,7 +3,7 @@
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from qcompiler.runtime.program import Buffer, Format, Memory, Program, View
 
 _HOST_PAGE_BYTES = 4096
 _MOST_ROUNDED_BYTES = 1 << 30
+_EDGES = (Memory.INPUT, Memory.OUTPUT)
 
 
 def allocate(size: int) -> Array:
@@ -107,25 +108,35 @@ class BufferGeometry:
 
 
 class _Store(NamedTuple):
-    """A memory, or a constant."""
+    """A memory, a constant, or the bytes that an input shares with an output."""
 
+    array: Array
     read_only: Array
     base: int
     placement: MemLoc
 
 
 def _store(array: Array, memory: Memory) -> _Store:
-    if array.flags.writeable:
-        array = array.view()
-        array.flags.writeable = False
+    read_only = array.view()
+    read_only.flags.writeable = False
     placement = MemLoc.TCM_ONLY if memory == Memory.TCM else MemLoc.DDR_ONLY
-    return _Store(array, address_of(array), placement)
+    return _Store(array, read_only, address_of(array), placement)
 
 
 class Arenas:
     """TCM and the areas of DDR, as byte arrays. The program must have passed `check_program`."""
 
-    def __init__(self, program: Program, constants: Sequence[Array], workspace: Workspace) -> None:
+    def __init__(
+        self,
+        program: Program,
+        constants: Sequence[Array],
+        workspace: Workspace,
+        apart: Mapping[int, Array],
+    ) -> None:
+        """`apart` has the bytes of the buffers that lie outside their areas."""
+        self.apart = apart
+        records = ((program.buffers[buffer], array) for buffer, array in apart.items())
+        self._apart_stores = {record: _store(array, record.memory) for record, array in records}
         sizes = high_water_marks(program) | {Memory.TCM: program.machine.tcm_bytes}
         self._shared = {memory: workspace.area(memory, size) for memory, size in sizes.items()}
         self.areas = {memory: self._shared[memory][:size] for memory, size in sizes.items()}
@@ -149,22 +160,21 @@ class Arenas:
         """Return the bytes that hold a buffer's elements, its layout's padding included."""
         record = self._buffers[buffer]
         store, offset = self._place(record)
-        memory = self.areas.get(record.memory, store.read_only)
-        return memory[offset : offset + self.geometries[record.format].nbytes]
+        return store.array[offset : offset + self.geometries[record.format].nbytes]
 
     def output(self, buffer: int, indirect: bool) -> Tensor:
         """Return a whole buffer as a tensor that can be written."""
         record = self._buffers[buffer]
-        geometry, store = self.geometries[record.format], self._stores[record.memory]
+        geometry, (store, offset) = self.geometries[record.format], self._place(record)
         return Tensor(
             geometry.definition,
             geometry.layout,
             placement=store.placement,
             indirect=indirect,
-            memory=self.areas[record.memory],
+            memory=store.array,
             base=store.base,
-            offset=0 if indirect else record.offset,
-            block_offsets=geometry.block_offsets + record.offset if indirect else None,
+            offset=0 if indirect else offset,
+            block_offsets=geometry.block_offsets + offset if indirect else None,
         )
 
     def input(self, view: View, indirect: bool) -> Tensor:
@@ -204,6 +214,8 @@ class Arenas:
         )
 
     def _place(self, buffer: Buffer) -> tuple[_Store, int]:
+        if buffer.memory in _EDGES and (store := self._apart_stores.get(buffer)):
+            return store, 0
         if store := self._stores.get(buffer.memory):
             return store, buffer.offset
         if (store := self._constant_stores.get(buffer.offset)) is None:

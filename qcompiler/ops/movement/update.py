@@ -1,8 +1,10 @@
 """Overwriting a box of a tensor, at a place that is known only as the model runs.
 
-    q::UpdateSlice  x, update, start (1, 1, 1, rank), (*origin, *whole shape)
+    q::UpdateSlice, q::UpdateCache  x, update, start (1, 1, 1, rank), (*origin, *whole shape)
 
 `x` is the tile at `origin` of the whole tensor. The start is moved until the box lies inside that.
+A cache is an input of its partition that becomes an output. It stays in DDR, where the two share
+their memory.
 """
 
 import math
@@ -16,17 +18,20 @@ from qcompiler.qhpi import (
     MAX_RANK,
     ElementType,
     Kernel,
+    MemLoc,
     NativeCall,
     Op,
     OpInfo,
     Resource,
     RuntimeHandle,
     Shape,
+    Signature,
     Tensor,
     Work,
 )
 
 _ANY = ElementType.ANY
+_DDR_BURST_BYTES = 64
 
 
 def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
@@ -83,18 +88,29 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     """Working in place, it copies only what of the update may fall in this tile."""
     result = handle.outputs[0]
     *rows, length = map(min, inputs[1].shape, result.shape)
-    runs = math.prod(rows)
-    return Work(hvx_copy_bytes=runs * length * result.type.size, hvx_shuffle_runs=runs)
+    runs, size = math.prod(rows), math.prod(rows) * length * result.type.size
+    work = Work(hvx_copy_bytes=size, hvx_shuffle_runs=runs)
+    if result.placement != MemLoc.DDR_ONLY:
+        return work
+    return work + Work(ddr_bytes=max(size, runs * _DDR_BURST_BYTES))
 
 
-_KERNEL = Kernel(
-    update_slice,
-    [in_tcm(_ANY), anywhere(_ANY), anywhere(_ANY), PARAMETER],
-    [in_tcm(_ANY)],
-    Resource.HVX,
-    source_destructive=True,
-    cost=_cost,
-    precompute=_bind,
-)
+def _kernel(tensor: Signature) -> Kernel:
+    return Kernel(
+        update_slice,
+        [tensor, anywhere(_ANY), anywhere(_ANY), PARAMETER],
+        [tensor],
+        Resource.HVX,
+        source_destructive=True,
+        cost=_cost,
+        precompute=_bind,
+    )
 
-OPS = [OpInfo("UpdateSlice", [_KERNEL], inputs="x, update, start, place", build_tile=_build_tile)]
+
+_INPUTS = "x, update, start, place"
+_IN_DDR = anywhere(_ANY)._replace(mem_placement=MemLoc.DDR_ONLY)
+
+OPS = [
+    OpInfo("UpdateSlice", [_kernel(in_tcm(_ANY))], inputs=_INPUTS, build_tile=_build_tile),
+    OpInfo("UpdateCache", [_kernel(_IN_DDR)], inputs=_INPUTS),
+]
