@@ -88,7 +88,7 @@ def _check_graph(graph: Graph, constants: Sequence[Array]) -> None:
     if not needs_litert(graph):
         given = set(graph.inputs)
         for position, partition in enumerate(graph.partitions):
-            if absent := set(partition.inputs) - given:
+            if absent := set(partition.inputs) - given - set(partition.state):
                 raise BlobError(f"nothing gives tensor {min(absent)} to partition {position}")
             given.update(partition.outputs)
 
@@ -111,9 +111,11 @@ def _check_partition(partition: Partition, graph: Graph) -> None:
     _check_indices(
         "the program", "tensor", {*partition.inputs, *partition.outputs, *held}, graph.tensors
     )
+    if not set(partition.state) <= set(partition.inputs):
+        raise BlobError(f"the variables {partition.state} are not all inputs")
     for tensors, buffers in (
         (partition.inputs, program.inputs),
-        (partition.outputs, program.outputs),
+        (partition.outputs + partition.state, program.outputs),
     ):
         if len(tensors) != len(buffers):
             raise BlobError(f"the tensors {tensors} are paired with the buffers {buffers}")

@@ -74,6 +74,8 @@ class Partition(Struct, frozen=True):
     """Tensor indices, in the order of the program's inputs."""
     outputs: tuple[Count, ...]
     program: Program
+    state: tuple[Count, ...] = ()
+    """The variables among the inputs. The program gives their new values after the outputs."""
 
 
 class Graph(Struct, frozen=True):

@@ -9,6 +9,7 @@ from qcompiler.errors import PackageError
 from qcompiler.qhpi import DEFAULT_PACKAGE, Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.inner import InnerTensor, Probe
+from qcompiler.running.kept import Kept
 from qcompiler.running.packages import PackageSource, listed, portable, registry_of
 from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
@@ -41,6 +42,7 @@ class Context:
         self._runner = Runner(blob, registry, instruction_set)
         self._calls: dict[str | None, tuple[Graph, list[TensorSpec], dict[str, int]]] = {}
         self._origin = origin
+        self._kept: Kept | None = None
         is_built_in = blob.manifest.packages.keys() <= {DEFAULT_PACKAGE}
         self._op_packages = [] if is_built_in else [*map(portable, listed(op_packages))]
 
@@ -123,9 +125,22 @@ class Context:
             outputs += [outputs[graph.outputs.index(index)].copy() for index, _ in further]
         return outputs
 
+    def keep(self, names: Iterable[str] | Mapping[str, str] | None = None) -> dict[str, Array]:
+        """Keep inputs, such as a KV cache, in the context. Return their arrays, which start at 0.
+
+        `names` maps each input to the output that replaces it, or lists those whose outputs have
+        the same name. By default it is all such inputs, and all that are updated in place. `run`
+        may then leave them out, and returns the kept arrays themselves, which the next run changes.
+        """
+        self._kept = Kept(self._blob.manifest, self._registry, names)
+        self._runner.keep(self._kept.slots)
+        return dict(self._kept.arrays)
+
     def reset(self) -> None:
-        """Forget the state, such as an LSTM's, that lasts from one run to the next."""
+        """Forget the state, such as an LSTM's or a kept cache, that lasts from run to run."""
         self._runner.reset()
+        if self._kept:
+            self._kept.reset()
 
     def inner_tensors(
         self, inputs: Inputs, *, signature: str | None = None, checked: bool = False
@@ -153,7 +168,9 @@ class Context:
             aliases = {name: graph.inputs.index(at) for name, at in names if at in graph.inputs}
             self._calls[signature] = graph, self.signature_inputs(signature), aliases
         graph, specs, aliases = self._calls[signature]
-        return graph, arrange(inputs, specs, aliases)
+        slots = self._kept.slots.get(graph.index, ()) if self._kept else ()
+        kept = {graph.inputs.index(slot.input): slot.array for slot in slots}
+        return graph, arrange(inputs, specs, aliases, kept)
 
     def _find(self, signature: str | None) -> tuple[Graph, Entry | None]:
         return find_signature(self._blob.manifest, signature)

@@ -25,7 +25,10 @@ class Kept:
     """Signatures share the array of a name."""
 
     def __init__(
-        self, manifest: Manifest, registry: Registry, names: Iterable[str] | Mapping[str, str] | None
+        self,
+        manifest: Manifest,
+        registry: Registry,
+        names: Iterable[str] | Mapping[str, str] | None,
     ) -> None:
         self.arrays: dict[str, Array] = {}
         self.slots: dict[int, list[Slot]] = {}
@@ -67,7 +70,9 @@ class Kept:
         for own in (spec, spec_of(graph.tensors[source if result is None else result])):
             if (own.shape, own.dtype) != (array.shape, array.dtype):
                 first = f"{array.dtype}{list(array.shape)}"
-                raise InputError(f"{name!r} cannot be kept: it is {first}, and {own.name!r} is {own}")
+                raise InputError(
+                    f"{name!r} cannot be kept: it is {first}, and {own.name!r} is {own}"
+                )
         self.slots.setdefault(graph.index, []).append(Slot(array, source, result))
 
 
@@ -86,7 +91,9 @@ def _names(manifest: Manifest, graph: Graph) -> tuple[dict[str, int], dict[str, 
     for entry in manifest.signatures:
         if entry.graph == graph.index:
             return entry.inputs, entry.outputs
-    inputs, outputs = ({graph.tensors[at].name: at for at in s} for s in (graph.inputs, graph.outputs))
+    inputs, outputs = (
+        {graph.tensors[at].name: at for at in s} for s in (graph.inputs, graph.outputs)
+    )
     return inputs, outputs
 
 

@@ -2,18 +2,22 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
 
 from qcompiler.errors import BlobError, OptionError
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
+from qcompiler.running.kept import Slot, zero_of
 from qcompiler.running.tensors import TensorSpec, spec_of
+from qcompiler.runtime.binding import updated_in_place
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.executor import Executor, Observer
-from qcompiler.runtime.manifest import Graph, needs_litert
-from qcompiler.runtime.memory import Workspace
+from qcompiler.runtime.manifest import Graph, Partition, needs_litert
+from qcompiler.runtime.memory import Workspace, address_of
 
 if TYPE_CHECKING:
     from qcompiler.litert.host import Host
@@ -45,6 +49,9 @@ class Runner:
         self._executors: dict[tuple[int, int], Executor] = {}
         self._results: dict[tuple[int, int], list[TensorSpec]] = {}
         self._with_cpu_nodes = {g.index for g in blob.manifest.graphs if needs_litert(g)}
+        self._slots: Mapping[int, Sequence[Slot]] = {}
+        self._variables: dict[tuple[int, int], Array] = {}
+        """Those of graphs without CPU nodes. LiteRT holds the others'."""
         self._hosts: dict[str, Host] = {}
         self._locks: dict[int, threading.Lock] = {}
 
@@ -54,15 +61,40 @@ class Runner:
             choices = ", ".join(CPU_KERNELS)
             raise OptionError(f"cpu_kernels is {options.cpu_kernels!r}: choose from {choices}")
 
-        run_partition = partial(self.run_partition, options=options)
-        if graph.index in self._with_cpu_nodes:
-            # A fork may copy a lock that is held, so each process takes its own.
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                return self._host(options.cpu_kernels).run(graph, inputs, run_partition)
+        slots = self._slots.get(graph.index, ())
+        is_stateful = slots or any(partition.state for partition in graph.partitions)
+        if not is_stateful and graph.index not in self._with_cpu_nodes:
+            return self._run_on_npu(graph, inputs, options)
+        # A fork may copy a lock that is held, so each process takes its own.
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            for array, source, _ in slots:
+                _store(array, inputs[graph.inputs.index(source)])
+            kept = {slot.input: slot.array for slot in slots}
+            inputs = list(map(kept.get, graph.inputs, inputs))
+            if graph.index in self._with_cpu_nodes:
+                run_partition = partial(self.run_partition, options=options)
+                outputs = self._host(options.cpu_kernels).run(graph, inputs, run_partition)
+            else:
+                outputs = self._run_on_npu(graph, inputs, options)
+            for array, _, result in slots:
+                if result is not None:
+                    position = graph.outputs.index(result)
+                    outputs[position] = _store(array, outputs[position])
+            return outputs
+
+    def keep(self, slots: Mapping[int, Sequence[Slot]]) -> None:
+        """Give each graph's kept arrays. A run takes them as inputs, and returns them."""
+        self._slots, self._executors = slots, {}
+
+    def _run_on_npu(
+        self, graph: Graph, inputs: Sequence[Array], options: RunOptions
+    ) -> list[Array]:
         values = dict(zip(graph.inputs, inputs, strict=True))
         fresh: set[int] = set()
         for number, partition in enumerate(graph.partitions):
-            results = run_partition(graph, number, [values[index] for index in partition.inputs])
+            values |= {at: self._variable(graph, at) for at in partition.state if at not in values}
+            given = [values[index] for index in partition.inputs]
+            results = self.run_partition(graph, number, given, options)
             values.update(zip(partition.outputs, results, strict=True))
             fresh.update(partition.outputs)
         outputs = []
@@ -72,8 +104,13 @@ class Runner:
         return outputs
 
     def reset(self) -> None:
-        """Forget the state that CPU nodes keep from one run to the next."""
-        self._hosts = {}
+        """Forget the variables that last from one run to the next."""
+        self._hosts, self._variables = {}, {}
+
+    def _variable(self, graph: Graph, index: int) -> Array:
+        spec = spec_of(graph.tensors[index])
+        start = np.full(spec.shape, zero_of(spec), spec.dtype)
+        return self._variables.setdefault((graph.index, index), start)
 
     def run_partition(
         self,
@@ -83,27 +120,47 @@ class Runner:
         options: RunOptions,
         observe: Observer | None = None,
     ) -> list[Array]:
+        """Return a partition's outputs. Its variables are written where they lie in `inputs`."""
         self._blob.check_unchanged()
-        key = (graph.index, number)
+        partition, key = graph.partitions[number], (graph.index, number)
         executor = self._executors.get(key) or self._bind(graph, number)
         threads, checked, seed, _ = options
         results = executor.run(inputs, threads=threads, checked=checked, seed=seed, observe=observe)
-        return [
+        results = [
             result.view(spec.dtype).reshape(spec.shape)
             for result, spec in zip(results, self._results[key], strict=True)
         ]
+        for index, values in zip(partition.state, results[len(partition.outputs) :], strict=True):
+            inputs[partition.inputs.index(index)][...] = values
+        return results[: len(partition.outputs)]
 
     def _bind(self, graph: Graph, number: int) -> Executor:
         partition, key = graph.partitions[number], (graph.index, number)
-        self._results[key] = [spec_of(graph.tensors[index]) for index in partition.outputs]
+        self._results[key] = [
+            spec_of(graph.tensors[at]) for at in partition.outputs + partition.state
+        ]
         executor = Executor(
             partition.program,
             self._blob.constants,
             self._registry,
             instruction_set=self._instruction_set,
             workspace=self._workspace,
+            kept=self._updated_in_place(graph, partition),
         )
         return self._executors.setdefault(key, executor)
+
+    def _updated_in_place(self, graph: Graph, partition: Partition) -> dict[int, Array]:
+        """Return the kept bytes that a partition may write, as nothing else needs the old ones."""
+        slots = {(s.input, s.output): s.array for s in self._slots.get(graph.index, ())}
+        if not slots or graph.index in self._with_cpu_nodes or len(graph.partitions) > 1:
+            return {}
+        edges = partition.inputs, partition.outputs + partition.state
+        return {
+            source: slots[pair].reshape(-1).view(np.uint8)
+            for source, result in updated_in_place(partition.program, self._registry).items()
+            if (pair := (edges[0][source], edges[1][result])) in slots
+            and pair[0] not in graph.outputs
+        }
 
     def _host(self, kernels: str) -> "Host":
         from qcompiler.litert.host import Host
@@ -117,3 +174,9 @@ class Runner:
             graphs = self._blob.manifest.graphs
             hosts[kernels] = Host(bytes(remainder), graphs, cast(Kernels, kernels))
         return hosts[kernels]
+
+
+def _store(array: Array, values: Array) -> Array:
+    if address_of(values) != address_of(array) or values.strides != array.strides:
+        array[...] = values
+    return array
