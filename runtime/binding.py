@@ -42,7 +42,7 @@ class Binder:
         """`kept` has the bytes for some inputs that are updated in place, by position."""
         check_program(program, constants)
         self.program = program
-        apart = {}
+        apart: dict[int, Array] = {}
         for position, updated in updated_in_place(program, registry).items():
             edges = program.inputs[position], program.outputs[updated]
             given = (kept or {}).get(position)

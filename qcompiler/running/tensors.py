@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,14 +44,25 @@ def spec_of(tensor: TensorInfo, name: str | None = None) -> TensorSpec:
     return TensorSpec(tensor.name if name is None else name, tensor.shape, dtype, quantization)
 
 
-def arrange(given: Inputs, specs: Sequence[TensorSpec], aliases: Mapping[str, int]) -> list[Array]:
-    """Return checked arrays in input order. `aliases` gives further names a position."""
+def arrange(
+    given: Inputs,
+    specs: Sequence[TensorSpec],
+    aliases: Mapping[str, int],
+    defaults: Mapping[int, Array] = MappingProxyType({}),
+) -> list[Array]:
+    """Return checked arrays in input order. `aliases` gives further names a position.
+
+    A list has every input, or only those without `defaults`.
+    """
     if isinstance(given, Mapping):
-        given = _by_position(given, specs, aliases)
+        given = _by_position(given, specs, aliases, defaults)
     elif isinstance(given, np.ndarray):
         given = [given]
     if not isinstance(given, list | tuple):
         raise InputError(f"inputs are a list of arrays or a dict, not {type(given).__name__}")
+    if defaults and len(given) + len(defaults) == len(specs):
+        rest = iter(given)
+        given = [defaults[at] if at in defaults else next(rest) for at in range(len(specs))]
     if len(given) != len(specs):
         wanted = ", ".join(f"{spec.name!r} {spec}" for spec in specs)
         raise InputError(f"the model takes {len(specs)} inputs ({wanted}), not {len(given)}")
@@ -58,16 +70,16 @@ def arrange(given: Inputs, specs: Sequence[TensorSpec], aliases: Mapping[str, in
 
 
 def _by_position(
-    given: Mapping[str, ArrayLike], specs: Sequence[TensorSpec], aliases: Mapping[str, int]
+    given: Mapping[str, ArrayLike], specs: Sequence[TensorSpec], aliases: Mapping[str, int], defaults: Mapping[int, Array]
 ) -> list[ArrayLike]:
     names = [spec.name for spec in specs]
     positions = {name: at for at, name in enumerate(names) if names.count(name) == 1} | {**aliases}
     if len(set(positions.values())) < len(specs):
         raise InputError("the model's inputs have no names of their own: give them as a list")
     found = {positions.get(name): value for name, value in given.items()}
-    if len(found) != len(given) or set(found) != set(range(len(specs))):
+    if len(found) != len(given) or {*found, *defaults} != set(range(len(specs))):
         raise InputError(f"the inputs are called {names}, not {list(given)}")
-    return [found[position] for position in range(len(specs))]
+    return [found[at] if at in found else defaults[at] for at in range(len(specs))]
 
 
 def _checked(value: ArrayLike, spec: TensorSpec) -> Array:
