@@ -1,6 +1,6 @@
 """What a lowering builds `qhpi` ops with."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from qcompiler.qhpi import (
     fill_rank,
     fp16,
 )
+from qcompiler.tflite.constants import BITS, integer_source
 from qcompiler.tflite.records import Tensor
 
 CAST = "q::QNN_Cast"
@@ -21,6 +22,7 @@ CAST = "q::QNN_Cast"
 
 ELEMENT_TYPES = {
     "BOOL": ElementType.QUINT8,
+    "INT2": ElementType.QUINT8,
     "INT4": ElementType.QUINT8,
     "INT8": ElementType.QUINT8,
     "UINT8": ElementType.QUINT8,
@@ -35,7 +37,7 @@ ELEMENT_TYPES = {
 
 def is_signed_byte(tensor: Tensor) -> bool:
     """Tell whether a tensor's stored values and zero point are raised by 128 in the graph."""
-    return tensor.type in ("INT8", "INT4")
+    return tensor.type in BITS
 
 
 def edge_definition(tensor: Tensor) -> OutputDef:
@@ -56,6 +58,10 @@ class Builder:
         self.float_type = float_type
         self.deviations: list[str] = []
         """Why the node being lowered may give other integers than LiteRT."""
+        self.widenings: dict[Tensor, str] = {}
+        """The narrow weights that the node being lowered stores wider, and why."""
+        self.caches: Collection[Tensor] = ()
+        """The partition's outputs, and those of its inputs that one node reads, once."""
         self._values: dict[int, OpRef] = {}
         self._casts: dict[tuple[OpRef, OutputDef], OpRef] = {}
 
@@ -72,6 +78,7 @@ class Builder:
         definition = self.definition(tensor)
         if tensor.data is None:
             return self.cast(self._values[tensor.index], definition)
+        self.widen(tensor, tensor, "their op has no kernel for narrow weights")
         data = tensor.data.view(np.uint8) ^ np.uint8(128) if is_signed_byte(tensor) else tensor.data
         with np.errstate(over="ignore"):  # What overflows fp16 reads as 65,536, as on the HTP.
             return self.constant(data.astype(definition.type.dtype, copy=False), definition)
@@ -109,6 +116,15 @@ class Builder:
     def inexact(self, reason: str) -> None:
         """Record that an option makes this node's integers differ from LiteRT's."""
         self.deviations.append(reason)
+
+    def widen(self, weights: Tensor, like: Tensor, reason: str) -> None:
+        """Record that weights, if they are narrower, are stored in the type of an op `like` this."""
+        source = integer_source(weights) if len(weights.shape) > 1 else None
+        is_float = self.definition(like).type.is_float
+        if source and (is_float or BITS[source.type] < 8):
+            wide = "int8" if not is_float else f"fp{8 * self.float_type.size}"
+            text = f"{source.type.lower()} weights are stored as {wide}: {reason}"
+            self.widenings.setdefault(weights, text)
 
     def bind(self, tensor: Tensor, value: OpRef) -> None:
         """Say which value a source tensor is."""

@@ -31,7 +31,7 @@ def _weight_shape(node: Node) -> Shape:
 
 
 def _weights(builder: Builder, node: Node) -> OpRef:
-    weights, order = weights_of(builder, node.input(1)), _ORDERS[node.op]
+    weights, order = weights_of(builder, node), _ORDERS[node.op]
     if len(order) == 4:
         return weights
     definition = weights.definition.with_shape(_weight_shape(node))

@@ -7,7 +7,8 @@ from qcompiler.passes.lowering.builder import Builder, is_signed_byte
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type
 from qcompiler.passes.lowering.route import reshaped
-from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, QUANTIZED, at, types
+from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, types
+from qcompiler.passes.lowering.weights import REAL_WEIGHTS, wide_weights
 from qcompiler.passes.lowering.window import WINDOW_SIZE, WindowGeometry, geometry, shape_of_rank
 from qcompiler.qhpi import ElementType, OpRef, OutputDef, Shape
 from qcompiler.tflite.records import Node
@@ -17,7 +18,7 @@ _OPERAND_TYPES = {
     "INT8": (("INT8", "INT4"), ("INT32",)),
     "UINT8": (("UINT8",), ("INT32",)),
     "INT16": (("INT8",), ("INT64",)),
-    **dict.fromkeys(FLOATS, (FLOATS, FLOATS)),
+    **dict.fromkeys(FLOATS, ((*FLOATS, "INT8", "INT4"), FLOATS)),
 }
 
 
@@ -49,7 +50,7 @@ def _bias(builder: Builder, node: Node) -> OpRef:
 
 
 def _lower(builder: Builder, node: Node) -> OpRef:
-    source, weights = node.input(0), node.input(1)
+    source, weights = node.input(0), wide_weights(node)
     scales = weights.quantization.scales if weights.quantization else (1.0,)
     inputs = [
         builder.value(source),
@@ -73,7 +74,7 @@ def _type_offense(node: Node, _: Support) -> str | None:
 def _quantization_offense(node: Node, _: Support) -> str | None:
     weights = node.input(1)
     found = weights.quantization
-    if found is None or weights.type in FLOATS:
+    if found is None or node.output.type in FLOATS:
         return None
     if is_signed_byte(weights) and any(found.zero_points):
         return f"{weights} has a zero point that is not 0"
@@ -91,7 +92,7 @@ def _bias_offense(node: Node, _: Support) -> str | None:
 
 
 _RULES = (
-    DYNAMIC_RANGE,
+    REAL_WEIGHTS,
     types(*QUANTIZED, *FLOATS),
     same_type(at(0)),
     FILLED_INPUTS,

@@ -7,6 +7,13 @@ import numpy as np
 
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
+from qcompiler.passes.lowering.narrow import (
+    block_scales,
+    kept_narrow,
+    packed_rows,
+    scales_of,
+    zero_points_of,
+)
 from qcompiler.passes.lowering.operands import (
     FILLED_INPUTS,
     axis_in,
@@ -15,7 +22,9 @@ from qcompiler.passes.lowering.operands import (
 )
 from qcompiler.passes.lowering.route import Route, reshaped
 from qcompiler.passes.lowering.rules import FLOATS, at, types
-from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape, fill_rank
+from qcompiler.passes.lowering.weights import REAL_WEIGHTS, wide_weights
+from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape
+from qcompiler.tflite.constants import BITS
 from qcompiler.tflite.records import Node, Tensor
 
 _INDEX_TYPES = ("INT32", "INT64", "INT16")
@@ -116,44 +125,39 @@ def _lower(builder: Builder, node: Node) -> OpRef:
     return lookup.lower(builder, values, builder.value(indices), like)
 
 
-def _is_hybrid(node: Node) -> bool:
-    return node.output.type in FLOATS and node.input(1).type in ("INT8", "INT4")
-
-
 def _lower_embedding(builder: Builder, node: Node) -> OpRef:
     """Only the rows that are looked up are rounded or dequantized, not the table."""
     lookup, (table, indices), result = _lookup(node), _operands(node), node.output
     positions, like = builder.value(indices), builder.definition(result)
-    if not _is_hybrid(node):
-        return lookup.lower(builder, builder.unrounded(table), positions, like)
-    plain = OutputDef(ElementType.QINT8, fill_rank(table.shape))
-    rows = lookup.lower(builder, builder.constant(table.values, plain), positions, plain)
-    wide = OutputDef(ElementType.FLOAT32, like.shape)
-    scales = np.array(table.quantization.scales if table.quantization else 0, np.float32)
-    factors = builder.constant(scales.reshape((1,) * (len(like.shape) - 1) + (-1,)))
-    if scales.size > 1:
-        per_row = lookup._replace(inner=(1,) * len(lookup.inner))
-        factors = per_row.lower(builder, factors, positions, wide)
-    reals = builder.op("q::QNN_Dequantize", [rows], wide)
-    return builder.op("q::QNN_Multiply", [reals, factors], wide)
+    if result.type not in FLOATS or not (narrow := kept_narrow(builder, table, result, 0, True)):
+        return lookup.lower(builder, builder.unrounded(wide_weights(node)), positions, like)
+
+    def rows(values: OpRef) -> OpRef:
+        if values.shape[2] < table.shape[0]:
+            return values
+        own = lookup._replace(inner=values.shape[3:])
+        return own.lower(builder, values, positions, values.definition)
+
+    matrix, bits = packed_rows(builder, narrow)
+    blocks, zero_points = block_scales(narrow), zero_points_of(narrow)
+    scales = scales_of(narrow)[:, None] if blocks is None else blocks
+    zero_points = zero_points[: None if zero_points.any() else 1, None]
+    inputs = [*map(rows, (matrix, builder.constant(scales), builder.constant(zero_points)))]
+    wide = OutputDef(ElementType.FLOAT32, (*inputs[0].shape[:3], math.prod(lookup.inner)))
+    reals = builder.op("q::Unpack", [*inputs, builder.parameter(bits)], wide)
+    return reshaped(builder, reals, result.shape)
 
 
 def _table_offense(node: Node, _: Support) -> str | None:
     table, result = node.input(1), node.output
-    found = table.quantization
-    if not _is_hybrid(node):
-        is_kept = table.type == result.type != "INT4"
-        return None if is_kept else f"{table} is {table.type.lower()}, for {result.type.lower()}"
-    if table.data is None or not found:
-        return f"{table} is no quantized constant"
-    is_by_row = found.axis == 0 or not found.per_channel
-    return None if is_by_row and not any(found.zero_points) else f"{table} is quantized otherwise"
+    if table.type == result.type != "INT4" or (result.type in FLOATS and table.type in BITS):
+        return None
+    return f"{table} is {table.type.lower()}, for a result of {result.type.lower()}"
 
 
 _TABLE_TYPE = Rule(
     "type",
-    "The table must have the result's type. For floats it may be a constant of signed integers, "
-    "with one scale or one for each row, and no zero point.",
+    "The table must have the result's type, or signed integers for a result of floats.",
     "Export the model with LiteRT's standard quantization.",
     _table_offense,
 )
@@ -171,7 +175,7 @@ LOWERINGS = [
         "EMBEDDING_LOOKUP",
         _lower_embedding,
         _shapes,
-        [types("INT32", role="indices"), _TABLE_TYPE, FILLED_INPUTS],
+        [types("INT32", role="indices"), _TABLE_TYPE, REAL_WEIGHTS, FILLED_INPUTS],
         fold=_fold,
     ),
 ]

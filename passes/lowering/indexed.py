@@ -1,11 +1,13 @@
 """Ops that write to indices, or find them."""
 
 import math
+from functools import partial
 from operator import le
 
 import numpy as np
 
-from qcompiler.passes.lowering.builder import Builder
+from qcompiler.passes.lowering.broadcast import of_own_values, own_values
+from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.framework import Lowering, Rule
 from qcompiler.passes.lowering.gather import Lookup
 from qcompiler.passes.lowering.operands import (
@@ -79,7 +81,9 @@ def _update(builder: Builder, node: Node) -> OpRef:
     x, update, start = node.present_inputs
     if 0 in update.shape or update.shape == x.shape:
         return builder.unrounded(x if 0 in update.shape else update)
-    whole, box, corner = builder.unrounded(x), builder.unrounded(update), builder.value(start)
+    is_cache = x in builder.caches and node.output in builder.caches
+    stored = partial(own_values, builder) if is_cache else builder.unrounded
+    whole, box, corner = stored(x), stored(update), builder.value(start)
     if whole.type.is_float:
         # The tensor keeps its type, so that a cache is not converted at every step.
         box = builder.cast(box, whole.definition.with_shape(box.shape))
@@ -87,9 +91,12 @@ def _update(builder: Builder, node: Node) -> OpRef:
         zeros = builder.constant(np.zeros(added, corner.type.dtype))
         corner = builder.root.concat(3, [zeros, corner])
     inputs = [whole, box, corner, builder.parameter(*[0] * len(whole.shape), *whole.shape)]
-    return builder.op(
-        "q::UpdateSlice", inputs, builder.definition(node.output)._replace(type=whole.type)
-    )
+    if not is_cache:
+        like = builder.definition(node.output)._replace(type=whole.type)
+        return builder.op("q::UpdateSlice", inputs, like)
+    builder.root.note("updated in place: its input and its result share their memory")
+    updated = builder.op("q::UpdateCache", inputs, edge_definition(node.output))
+    return of_own_values(builder, updated, node.output)
 
 
 def _top_k_shapes(node: Node) -> list[Shape] | None:

@@ -7,9 +7,23 @@ import numpy as np
 from qcompiler.passes.lowering.activation import FUSED_ACTIVATION
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
+from qcompiler.passes.lowering.narrow import (
+    block_scales,
+    fills_bytes,
+    kept_narrow,
+    packed_rows,
+    scales_of,
+    zero_points_of,
+)
 from qcompiler.passes.lowering.operands import check
 from qcompiler.passes.lowering.route import reshaped
-from qcompiler.passes.lowering.weights import check_bias, weight_rules, weighted_op, weights_of
+from qcompiler.passes.lowering.weights import (
+    check_bias,
+    weight_parameters,
+    weight_rules,
+    weighted_op,
+    weights_of,
+)
 from qcompiler.passes.lowering.window import shape_of_rank
 from qcompiler.qhpi import OpRef, Shape, fill_rank
 from qcompiler.tflite.records import Node
@@ -25,8 +39,20 @@ def _connected_shapes(node: Node) -> list[Shape]:
 
 
 def _lower_connected(builder: Builder, node: Node) -> OpRef:
-    operands = [builder.value(node.input(0)), weights_of(builder, node.input(1))]
-    return weighted_op(builder, node, "q::QNN_FullyConnected", operands)
+    x = builder.value(node.input(0))
+    narrow = kept_narrow(builder, node.input(1), node.output, 0, by_rows=True)
+    if narrow is None or not fills_bytes(narrow):
+        return weighted_op(builder, node, "q::QNN_FullyConnected", [x, weights_of(builder, node)])
+    matrix, bits = packed_rows(builder, narrow)
+    zero_points = np.broadcast_to(zero_points_of(narrow), narrow.shape[0])
+    own = [
+        builder.constant(scales_of(narrow)),
+        builder.parameter(bits),
+        builder.constant(zero_points),
+    ]
+    if (blocks := block_scales(narrow)) is not None:
+        own.append(builder.constant(blocks))
+    return weighted_op(builder, node, "q::PackedFullyConnected", [x, matrix], parameters=own)
 
 
 def _format_offense(node: Node, _: Support) -> str | None:
@@ -73,17 +99,12 @@ def _oriented(builder: Builder, node: Node, position: int, value: OpRef) -> OpRe
 def _lower_product(builder: Builder, node: Node) -> OpRef:
     result = builder.definition(node.output)
     left = _oriented(builder, node, 0, builder.value(node.input(0)))
-    right = _oriented(builder, node, 1, weights_of(builder, node.input(1)))
+    right = _oriented(builder, node, 1, weights_of(builder, node))
     operands = [reshaped(builder, v, _filled(v.shape, len(result.shape))) for v in (left, right)]
     found = node.input(1).quantization
     if found and found.per_channel and not result.type.is_float:
         builder.inexact("LiteRT's kernel has no scale for each channel, and gives only zeros")
-        operands.append(builder.constant(np.array(found.scales, np.float32)))
-    return builder.op("q::QNN_MatMul", operands, result)
-
-
-def _column_axis(node: Node) -> int:
-    return len(node.input(1).shape) - 1 - _is_adjoint(node, 1)
+    return builder.op("q::QNN_MatMul", [*operands, *weight_parameters(builder, node)], result)
 
 
 _PLAIN_WEIGHTS = Rule(
@@ -95,8 +116,8 @@ _PLAIN_WEIGHTS = Rule(
 _CONNECTED_TYPES = {
     "FLOAT32": ["FLOAT32"],
     "UINT8": ["UINT8"],
-    "INT8": ["INT8", "INT4"],
-    "INT16": ["INT8", "INT4", "INT16"],
+    "INT8": ["INT8", "INT4", "INT2"],
+    "INT16": ["INT8", "INT4", "INT2", "INT16"],
 }
 _PRODUCT_TYPES = {"FLOAT32": ["FLOAT32"], "INT8": ["INT8"], "INT16": ["INT8", "INT16"]}
 
@@ -111,6 +132,6 @@ LOWERINGS = [
         "BATCH_MATMUL",
         _lower_product,
         _product_shapes,
-        weight_rules(_PRODUCT_TYPES, channel_axis=_column_axis),
+        weight_rules(_PRODUCT_TYPES),
     ),
 ]

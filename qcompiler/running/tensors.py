@@ -70,7 +70,10 @@ def arrange(
 
 
 def _by_position(
-    given: Mapping[str, ArrayLike], specs: Sequence[TensorSpec], aliases: Mapping[str, int], defaults: Mapping[int, Array]
+    given: Mapping[str, ArrayLike],
+    specs: Sequence[TensorSpec],
+    aliases: Mapping[str, int],
+    defaults: Mapping[int, Array],
 ) -> list[ArrayLike]:
     names = [spec.name for spec in specs]
     positions = {name: at for at, name in enumerate(names) if names.count(name) == 1} | {**aliases}

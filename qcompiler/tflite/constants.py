@@ -1,4 +1,4 @@
-"""A constant's stored bytes as a dense array: plain, packed in 4 bits, or sparse."""
+"""A constant's stored bytes as a dense array: plain, packed, sparse, or dequantized."""
 
 import math
 from typing import Any
@@ -16,6 +16,9 @@ from qcompiler.tflite.records import (
     Tensor,
 )
 
+BITS = {"INT2": 2, "INT4": 4, "INT8": 8}
+"""The types of signed weights."""
+
 
 class PackedConstant:
     """It is made dense when its values are first asked for, and only once."""
@@ -31,20 +34,77 @@ class PackedConstant:
         return self._dense.get((type_name, shape))
 
 
+class Dequantized(Packed):
+    """The real values of an integer constant. A product that keeps it narrow never asks for them."""
+
+    sparsity = None
+
+    def __init__(self, source: Tensor) -> None:
+        self.source = source
+        self._dense: NDArray[Any] | None = None
+
+    @property
+    def stored(self) -> NDArray[np.uint8]:  # type: ignore[override]
+        return self.dense("FLOAT32", self.source.shape).reshape(-1).view(np.uint8)
+
+    def dense(self, type_name: str, shape: Shape) -> NDArray[Any]:
+        if self._dense is None:
+            self._dense = real_values(self.source)
+            self._dense.flags.writeable = False
+        return self._dense
+
+
+def integer_source(tensor: Tensor) -> Tensor | None:
+    """Return the constant of signed integers that a tensor is, or is dequantized from."""
+    source = tensor.packed.source if isinstance(tensor.packed, Dequantized) else tensor
+    return (
+        source if source.is_constant and source.type in BITS and has_real_values(source) else None
+    )
+
+
+def has_real_values(tensor: Tensor) -> bool:
+    """Tell whether it is quantized for the whole, along an axis, or in blocks along the last."""
+    if not (blocks := tensor.blocks):
+        return tensor.quantization is not None
+    count, length = math.prod(tensor.shape), (*tensor.shape[-1:], 1)[0]
+    parts = [part for part in (blocks.scales, blocks.zero_points) if part]
+    return (
+        not blocks.dimensions
+        and len(tensor.shape) == 2
+        and length % blocks.size == 0
+        and all(p.type in DTYPES and math.prod(p.shape) * blocks.size == count for p in parts)
+    )
+
+
+def real_values(tensor: Tensor) -> NDArray[np.float32]:
+    values, found = tensor.values.astype(np.float32), tensor.quantization
+    if blocks := tensor.blocks:
+        own = values.reshape(-1, blocks.size)
+        own -= blocks.zero_points.values.reshape(-1, 1) if blocks.zero_points else 0
+        own *= blocks.scales.values.reshape(-1, 1)
+    elif found:
+        shape = (-1,) + (1,) * (values.ndim - 1 - found.axis) if found.per_channel else ()
+        values -= np.array(found.zero_points, np.float32).reshape(shape)
+        values *= np.array(found.scales, np.float32).reshape(shape)
+    return values
+
+
 def stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
     """Return a constant as a file holds it, without a copy where that is how it lies."""
     if tensor.packed:
         return tensor.packed.stored
     stored = np.ascontiguousarray(tensor.values).reshape(-1).view(np.uint8)
-    if tensor.type != "INT4":
+    if (bits := BITS.get(tensor.type, 8)) == 8:
         return stored
-    halves = np.pad(stored & 15, (0, stored.size % 2))
-    return np.asarray(halves[0::2] | halves[1::2] << 4, np.uint8)
+    fields = np.pad(stored & (1 << bits) - 1, (0, -stored.size % (8 // bits))).reshape(
+        -1, 8 // bits
+    )
+    return np.asarray(np.bitwise_or.reduce(fields << np.arange(0, 8, bits, np.uint8), 1), np.uint8)
 
 
 def check_size(size: int, type_name: str, count: int) -> int:
     """Return the bytes that `count` values take. LiteRT too allows padding at the end."""
-    expected = (count + 1) // 2 if type_name == "INT4" else count * DTYPES[type_name].itemsize
+    expected = -(-count * BITS.get(type_name, 8 * DTYPES[type_name].itemsize) // 8)
     if size < expected:
         raise ModelError(
             f"it has {size} bytes of data, but {count} {type_name} values take {expected}"
@@ -78,8 +138,9 @@ def fill_empty_constants(subgraph: Subgraph) -> list[int]:
 
 def _flat_values(stored: memoryview, type_name: str, count: int) -> NDArray[Any]:
     values = np.frombuffer(stored[: check_size(len(stored), type_name, count)], DTYPES[type_name])
-    if type_name == "INT4":
-        return np.stack([values << 4 >> 4, values >> 4], axis=1).ravel()[:count]
+    if (bits := BITS.get(type_name, 8)) < 8:
+        fields = [values << left >> (8 - bits) for left in range(8 - bits, -1, -bits)]
+        return np.stack(fields, axis=1).ravel()[:count]
     return values
 
 
