@@ -24,7 +24,7 @@ from qcompiler.passes.lowering.operands import check, same_type
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, rank_at_most, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape
-from qcompiler.tflite.records import Node, Tensor
+from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
 _NUMBERS = (*FLOATS, *QUANTIZED, "INT32", "INT64")
 _BYTES = ("INT8", "UINT8")
@@ -215,7 +215,7 @@ def _select_constants(node: Node, condition: Array, a: Array, b: Array) -> Array
 def _select(op: str) -> Lowering:
     rules = [
         types("BOOL", role="condition"),
-        one_of([kind for kind in ELEMENT_TYPES if kind != "INT4"], "result", lambda n: n.outputs),
+        one_of([k for k in ELEMENT_TYPES if k not in PACKED_TYPES], "result", lambda n: n.outputs),
         same_type(lambda node: node.present_inputs[1:]),
     ]
     return Lowering(op, _lower_select, _select_shapes, rules, fold=folding(_select_constants))

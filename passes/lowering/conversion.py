@@ -15,7 +15,8 @@ from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, QuantParameters
-from qcompiler.tflite.records import Node, Tensor
+from qcompiler.tflite.constants import has_real_values, real_values
+from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
 _CASTABLE = (*FLOATS, *QUANTIZED, "BOOL", "INT32", "UINT32", "INT64")
 
@@ -86,14 +87,12 @@ def _dequantize_constant(node: Node, values: Array) -> Array | None:
         return None
     if source.type == "FLOAT16":
         return values
-    if source.type not in (*QUANTIZED, "INT4") or not source.quantization:
-        return None
-    scales, zero_points = _per_element(source)
-    return np.asarray((values - zero_points) * scales)
+    is_real = source.type in (*QUANTIZED, *PACKED_TYPES) and has_real_values(source)
+    return real_values(source) if is_real else None
 
 
 def _cast_constant(node: Node, values: Array) -> Array | None:
-    if node.input(0).type not in (*_CASTABLE, "INT4") or node.output.type not in _CASTABLE:
+    if node.input(0).type not in (*_CASTABLE, *PACKED_TYPES) or node.output.type not in _CASTABLE:
         return None
     truncates = values.dtype.kind == "f" and node.output.type not in (*FLOATS, "BOOL")
     return values.astype(np.int64) if truncates else values

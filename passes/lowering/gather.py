@@ -25,7 +25,7 @@ from qcompiler.passes.lowering.rules import FLOATS, at, types
 from qcompiler.passes.lowering.weights import REAL_WEIGHTS, wide_weights
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape
 from qcompiler.tflite.constants import BITS
-from qcompiler.tflite.records import Node, Tensor
+from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
 _INDEX_TYPES = ("INT32", "INT64", "INT16")
 
@@ -150,7 +150,7 @@ def _lower_embedding(builder: Builder, node: Node) -> OpRef:
 
 def _table_offense(node: Node, _: Support) -> str | None:
     table, result = node.input(1), node.output
-    if table.type == result.type != "INT4" or (result.type in FLOATS and table.type in BITS):
+    if table.type in (BITS if result.type in FLOATS else ()) or table.type == result.type not in PACKED_TYPES:
         return None
     return f"{table} is {table.type.lower()}, for a result of {result.type.lower()}"
 

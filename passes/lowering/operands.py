@@ -6,7 +6,7 @@ from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.rules import first_offender
 from qcompiler.qhpi import Shape
-from qcompiler.tflite.records import Node, Tensor
+from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
 
 def check(node: Node, condition: object, problem: str) -> None:
@@ -47,7 +47,7 @@ def same_type(tensors: Callable[[Node], Iterable[Tensor]]) -> Rule:
     def offense(node: Node, _: Support) -> str | None:
         wanted = node.output.type
         for tensor in (*tensors(node), node.output):
-            if tensor.type != wanted or wanted == "INT4":
+            if tensor.type != wanted or wanted in PACKED_TYPES:
                 return f"{tensor} is {tensor.type.lower()}, for a result of {wanted.lower()}"
         return None
 

@@ -17,7 +17,7 @@ from qcompiler.tflite import checks
 from qcompiler.tflite.constants import decode_constant, fill_empty_constants
 from qcompiler.tflite.options import OPTIONS, Enum, name_of
 from qcompiler.tflite.records import (
-    DTYPES,
+    PACKED_TYPES, DTYPES,
     Compressed,
     Node,
     Quantization,
@@ -72,7 +72,7 @@ class LiveGraph:
         """Return a view of a tensor's memory, which may move between one run and the next."""
         tensor = self._tensor(index)
         type_name, shape = RUNTIME_TYPES[tensor.type], ints(tensor.dims)
-        if type_name not in DTYPES or type_name == "INT4":
+        if type_name not in DTYPES or type_name in PACKED_TYPES:
             raise ExecutionError(f"tensor {index} is {type_name}, which has no NumPy type")
         size = math.prod(shape) * DTYPES[type_name].itemsize
         writable = tensor.allocation_type != Allocation.CONSTANT

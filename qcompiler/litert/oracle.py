@@ -17,7 +17,7 @@ from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
 from qcompiler.litert.interpreter import Kernels, open_interpreter, path_or_bytes, read_tensor
 from qcompiler.litert.kernels import UNPACKING_OPS, KernelChoice, Visitor, hide_from_xnnpack
 from qcompiler.tflite.reader import ModelSource, read_model
-from qcompiler.tflite.records import DTYPES, Model, Shape, Subgraph
+from qcompiler.tflite.records import PACKED_TYPES, DTYPES, Model, Shape, Subgraph
 
 Inputs = Sequence[NDArray[Any]] | Mapping[str, NDArray[Any]]
 
@@ -121,7 +121,7 @@ def _inputs_by_tensor(
 
 def _activations(subgraph: Subgraph) -> list[int]:
     tensors = [*subgraph.inputs, *(tensor for node in subgraph.nodes for tensor in node.outputs)]
-    return [tensor.index for tensor in tensors if tensor.type in DTYPES and tensor.type != "INT4"]
+    return [t.index for t in tensors if t.type in DTYPES and t.type not in PACKED_TYPES]
 
 
 # The child runs one job at a time, and a kernel's wrapper outlives it.

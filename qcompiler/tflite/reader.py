@@ -24,7 +24,7 @@ from qcompiler.tflite.constants import (
 from qcompiler.tflite.flatbuffer import Flatbuffer, Table
 from qcompiler.tflite.options import ALL_OPTIONS, name_of, read_options
 from qcompiler.tflite.records import (
-    DTYPES,
+    PACKED_TYPES, DTYPES,
     Blocks,
     Compressed,
     Extras,
@@ -223,7 +223,7 @@ class _Reader:
     ) -> None:
         if tensor.is_variable:
             raise ModelError("it is both a variable and a constant")
-        if tensor.type in DTYPES and tensor.type != "INT4" and not sparsity:
+        if tensor.type in DTYPES and tensor.type not in PACKED_TYPES and not sparsity:
             tensor.data = decode_constant(stored, tensor.type, tensor.shape)
             return
         count = math.prod(tensor.shape)
@@ -232,7 +232,7 @@ class _Reader:
         if sparsity and tensor.type in DTYPES:
             self._count_expansion(count * DTYPES[tensor.type].itemsize)
             packed.dense(tensor.type, tensor.shape)  # It checks the indices.
-        elif tensor.type == "INT4":
+        elif tensor.type in PACKED_TYPES:
             check_size(len(stored), tensor.type, count)
             packed = self._narrow.setdefault(buffer, packed)  # Signatures share their weights.
         tensor.packed = packed

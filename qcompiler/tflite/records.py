@@ -12,11 +12,12 @@ from qcompiler.errors import ModelError
 
 Shape = tuple[int, ...]
 
-# The tensor types that have a NumPy type. INT4 values are unpacked to a byte each.
+# The tensor types that have a NumPy type. Packed ones are unpacked to a byte each.
+PACKED_TYPES = ("INT2", "INT4")
 DTYPES: Mapping[str, np.dtype[Any]] = {
-    name: np.dtype("int8" if name == "INT4" else name.lower())
+    name: np.dtype("int8" if name in PACKED_TYPES else name.lower())
     for name in (
-        *("BOOL", "INT4", "INT8", "INT16", "INT32", "INT64"),
+        *("BOOL", *PACKED_TYPES, "INT8", "INT16", "INT32", "INT64"),
         *("UINT8", "UINT16", "UINT32", "UINT64"),
         *("FLOAT16", "FLOAT32", "FLOAT64", "COMPLEX64", "COMPLEX128"),
     )
