@@ -11,7 +11,8 @@ from qcompiler.passes.tfl.partition import Verdicts
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.runtime.manifest import Graph, NodeInfo, Partition, TensorInfo
 from qcompiler.runtime.program import Program
-from qcompiler.tflite.records import Node, Subgraph, Tensor
+from qcompiler.tflite.constants import BITS, integer_source
+from qcompiler.tflite.records import DTYPES, Node, Subgraph, Tensor
 
 
 def describe_graph(
@@ -28,7 +29,7 @@ def describe_graph(
         if epoch in numbers:
             members[numbers[epoch]].append(index)
     partitions = [
-        Partition(tuple(members[edges["partition"]]), edges["inputs"], edges["outputs"], program)
+        _partition(members[edges["partition"]], edges, program)
         for edges, program in programs
         if edges["subgraph"] == original.index
     ]
@@ -37,9 +38,7 @@ def describe_graph(
     for node in folded.nodes:
         if not is_folded(node):
             macs[node.index] += _macs(node)
-            constant_bytes[node.index] += sum(
-                tensor.data.nbytes for tensor in node.present_inputs if tensor.data is not None
-            )
+            constant_bytes[node.index] += sum(map(_constant_bytes, node.present_inputs))
     computed = {node.index for node in folded.nodes if not is_folded(node)}
     nodes = [
         NodeInfo(
@@ -60,6 +59,21 @@ def describe_graph(
     tensors = list(map(_describe_tensor, original.tensors))
     edges = _indices(original.inputs), _indices(original.outputs)
     return Graph(original.index, original.name, *edges, tensors, nodes, partitions)
+
+
+def _partition(nodes: Sequence[int], edges: Mapping[str, Any], program: Program) -> Partition:
+    """An output that is also an input is a variable."""
+    inputs = edges["inputs"]
+    outputs = tuple([index for index in edges["outputs"] if index not in inputs])
+    return Partition(tuple(nodes), inputs, outputs, program, edges["outputs"][len(outputs) :])
+
+
+def _constant_bytes(tensor: Tensor) -> int:
+    """Count weights in the bits that the file gives them."""
+    if not tensor.is_constant or tensor.type not in DTYPES:
+        return 0
+    kind = (integer_source(tensor) or tensor).type
+    return math.prod(tensor.shape) * BITS.get(kind, 8 * DTYPES[kind].itemsize) // 8
 
 
 def _describe_tensor(tensor: Tensor) -> TensorInfo:

@@ -184,6 +184,8 @@ PACKAGE_STAGE = "package"
 """The stage of a note whose text is the op of a package that took the node."""
 DECLINED_STAGE = "declined"
 """The stage of a note that says why a package did not take a node that it claims."""
+WIDENED_STAGE = "widened"
+"""The stage of a note that says why a node's weights take more bits than in the file."""
 
 
 class Note(Struct, frozen=True, array_like=True, gc=False):

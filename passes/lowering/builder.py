@@ -20,6 +20,8 @@ from qcompiler.tflite.records import Tensor
 CAST = "q::QNN_Cast"
 """Takes one input. Between QINT8 and QUINT8 it flips the top bit; between floats it rounds."""
 
+_NO_KERNEL = "their op has no kernel for narrow weights"
+
 ELEMENT_TYPES = {
     "BOOL": ElementType.QUINT8,
     "INT2": ElementType.QUINT8,
@@ -78,7 +80,7 @@ class Builder:
         definition = self.definition(tensor)
         if tensor.data is None:
             return self.cast(self._values[tensor.index], definition)
-        self.widen(tensor, tensor, "their op has no kernel for narrow weights")
+        self.widen(tensor, tensor, _NO_KERNEL)
         data = tensor.data.view(np.uint8) ^ np.uint8(128) if is_signed_byte(tensor) else tensor.data
         with np.errstate(over="ignore"):  # What overflows fp16 reads as 65,536, as on the HTP.
             return self.constant(data.astype(definition.type.dtype, copy=False), definition)
@@ -89,6 +91,7 @@ class Builder:
             return self.value(tensor)
         if tensor.data is None:
             return self._values[tensor.index]
+        self.widen(tensor, tensor, _NO_KERNEL)
         return self.constant(tensor.data)
 
     def op(self, name: str, inputs: Sequence[OpRef], result: Tensor | OutputDef) -> OpRef:
@@ -118,11 +121,11 @@ class Builder:
         self.deviations.append(reason)
 
     def widen(self, weights: Tensor, like: Tensor, reason: str) -> None:
-        """Record that weights, if they are narrower, are stored in the type of an op `like` this."""
+        """Record that weights are stored in the type that `like` has, if that is wider."""
         source = integer_source(weights) if len(weights.shape) > 1 else None
         is_float = self.definition(like).type.is_float
         if source and (is_float or BITS[source.type] < 8):
-            wide = "int8" if not is_float else f"fp{8 * self.float_type.size}"
+            wide = "floats" if is_float else "int8"
             text = f"{source.type.lower()} weights are stored as {wide}: {reason}"
             self.widenings.setdefault(weights, text)
 

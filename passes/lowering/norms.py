@@ -56,7 +56,7 @@ def norms(nodes: Sequence[Node]) -> dict[Node, Norm | None]:
     """Map the last node of each such body to its layer, and its other nodes to None."""
     found: dict[Node, Norm | None] = {}
     for _, members in groupby(nodes, lambda node: node.index):
-        body = [node for node in members if node.outputs and node.output.data is None]
+        body = [node for node in members if node.outputs and not node.output.is_constant]
         if 2 < len(body) <= _MOST_NODES and (norm := _norm_of(body)):
             found |= dict.fromkeys(body[:-1]) | {body[-1]: norm}
     return found
@@ -69,7 +69,7 @@ def _as_image(shape: Shape) -> Shape:
 
 def _norm_of(body: Sequence[Node]) -> Norm | None:
     inner, result = {tensor for node in body for tensor in node.outputs}, body[-1].output
-    sources = {t for node in body for t in node.present_inputs if t.data is None} - inner
+    sources = {t for node in body for t in node.present_inputs if not t.is_constant} - inner
     if len(sources) != 1 or any(tensor.index >= 0 for tensor in inner - {result}):
         return None
     (source,) = sources

@@ -13,7 +13,7 @@ from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check
 from qcompiler.passes.lowering.route import reshaped
-from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, constant
+from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, LSTMS, constant, lstm_state
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, QuantParameters, Shape
 from qcompiler.tflite.records import Node, Tensor
 
@@ -26,11 +26,6 @@ _ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH")
 
 def _is_basic(node: Node) -> bool:
     return node.options.get("kernel_type") == "BASIC"
-
-
-def _states(node: Node) -> list[Tensor]:
-    """Return the output and the cell that a step starts from."""
-    return [node.input(at) for at in ((1, 4) if _is_basic(node) else (_OUTPUT_STATE, _CELL_STATE))]
 
 
 def _of_gates(node: Node, positions: Sequence[int]) -> list[Tensor | None]:
@@ -72,7 +67,7 @@ def _shapes(node: Node) -> list[Shape]:
         own = node.optional_input(at)
         check(node, not own or math.prod(own.shape) == count, f"{own} needs {count} values")
     needed = [*(t for at in (_WEIGHTS, _RECURRENT, _BIAS) for t in _of_gates(node, at))]
-    check(node, all(needed) and _states(node), "a gate lacks its weights or its bias")
+    check(node, all(needed) and len(lstm_state(node)) == 2, "a gate lacks its weights or its bias")
     check(node, node.optional_input(_PROJECTION) or cells == width, "it lacks a projection")
     return [(*node.input(0).shape[:-1], width)]
 
@@ -100,7 +95,7 @@ def _lower_basic(builder: Builder, node: Node) -> list[OpRef]:
 
 
 def _keep(builder: Builder, node: Node, values: Sequence[OpRef]) -> None:
-    for state, value in zip(_states(node), values, strict=True):
+    for state, value in zip(lstm_state(node), values, strict=True):
         if state.is_variable:
             builder.bind(state, reshaped(builder, value, state.shape))
 
@@ -108,7 +103,7 @@ def _keep(builder: Builder, node: Node, values: Sequence[OpRef]) -> None:
 def _lower(builder: Builder, node: Node) -> list[OpRef]:
     if _is_basic(node):
         return _lower_basic(builder, node)
-    (batch, steps, _, cells, width), (output, cell) = _sizes(node), _states(node)
+    (batch, steps, _, cells, width), (output, cell) = _sizes(node), lstm_state(node)
     is_float, is_time_major = node.output.type in FLOATS, node.options.get("time_major", True)
     gates = _input_gates(builder, node)
     if is_time_major:
@@ -210,7 +205,7 @@ def _settings(node: Node) -> list[float]:
     clips = np.array([node.options["cell_clip"], node.options["proj_clip"]], np.float32)
     if node.output.type in FLOATS:
         return [*first, *clips, *[0] * 5]
-    (output, cell), hidden = _states(node), node.intermediates[4]
+    (output, cell), hidden = lstm_state(node), node.intermediates[4]
     clips = np.minimum(clips / np.array([cell.scale, node.output.scale], "f4"), (32767, 127))
     bits, projection = -round(math.log2(cell.scale)), node.optional_input(_PROJECTION)
     product = np.float32(projection.scale if projection else 0) * np.float32(hidden.scale)
@@ -251,8 +246,8 @@ def _type_offense(node: Node, _: Support) -> str | None:
 
 
 def _computed_offense(node: Node, _: Support) -> str | None:
-    fixed = (t for t in node.present_inputs[1:] if t not in _states(node))
-    return next((f"{t} is computed" for t in fixed if t.data is None), None)
+    fixed = (t for t in node.present_inputs[1:] if t not in lstm_state(node))
+    return next((f"{t} is computed" for t in fixed if not t.is_constant), None)
 
 
 def _activation_offense(node: Node, _: Support) -> str | None:
@@ -278,6 +273,4 @@ _RULES = (
     FILLED_INPUTS,
 )
 
-LOWERINGS = [
-    Lowering(op, _lower, _shapes, _RULES) for op in ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
-]
+LOWERINGS = [Lowering(op, _lower, _shapes, _RULES) for op in LSTMS]

@@ -9,10 +9,18 @@ from qcompiler.tflite.records import Node, Tensor
 FLOATS = ("FLOAT32", "FLOAT16")
 QUANTIZED = ("INT8", "UINT8", "INT16")
 MAX_RANK = 6
+LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 def operands(node: Node) -> list[Tensor]:
     return [*node.present_inputs, *node.outputs]
+
+
+def lstm_state(node: Node) -> list[Tensor]:
+    """Return the output and the cell that an LSTM starts from. Other ops have none."""
+    if node.op not in LSTMS or node.is_custom:
+        return []
+    return at(1, 4)(node) if node.options.get("kernel_type") == "BASIC" else at(18, 19)(node)
 
 
 def first_offender(
@@ -37,7 +45,7 @@ def constant(role: str, *positions: int) -> Rule:
         "constant-operand",
         f"The {role} must be constant.",
         f"Export the model with static shapes and a constant {role}.",
-        first_offender(at(*positions), lambda t: "is computed" if t.data is None else None),
+        first_offender(at(*positions), lambda t: None if t.is_constant else "is computed"),
     )
 
 
@@ -92,6 +100,12 @@ DYNAMIC_RANGE = Rule(
 )
 """For an op whose data is input 0, and whose weights are input 1."""
 
+
+def _narrow_offense(tensor: Tensor) -> str | None:
+    is_refused = tensor.type == "UINT4" or (tensor.type == "INT2" and not tensor.is_constant)
+    return f"is {tensor.type}" if is_refused else None
+
+
 GENERAL_RULES = (
     Rule(
         "static-shape",
@@ -101,15 +115,18 @@ GENERAL_RULES = (
     ),
     Rule(
         "stateless",
-        "Tensors must not keep state between runs.",
+        "Tensors must not keep state between runs, apart from an LSTM's own.",
         "Pass the state in and out of the model.",
-        first_offender(operands, lambda t: "is a variable" if t.is_variable else None),
+        first_offender(
+            lambda node: [tensor for tensor in operands(node) if tensor not in lstm_state(node)],
+            lambda t: "is a variable" if t.is_variable else None,
+        ),
     ),
     Rule(
         "weight-bits",
-        "Quantized weights must have 8 bits, or 4 with a sign.",
-        "Quantize the weights to int4 or int8.",
-        first_offender(operands, lambda t: f"is {t.type}" if t.type in ("INT2", "UINT4") else None),
+        "Tensors of under 8 bits must have a sign, and those of 2 bits must be constants.",
+        "Quantize the weights to int2, int4 or int8.",
+        first_offender(operands, _narrow_offense),
     ),
     Rule(
         "element-type",
@@ -137,7 +154,7 @@ GENERAL_RULES = (
             operands,
             lambda t: (
                 "has several scales"
-                if t.data is None and t.quantization and t.quantization.per_channel
+                if not t.is_constant and t.quantization and t.quantization.per_channel
                 else None
             ),
         ),

@@ -74,7 +74,7 @@ def spelled_norms(nodes: Sequence[Node]) -> dict[Node, SpelledNorm]:
         else:
             sources = [source]
         for source in sources:
-            if source.data is None and 0 not in source.shape and source.shape[-1:] > (1,):
+            if not source.is_constant and 0 not in source.shape and source.shape[-1:] > (1,):
                 for last, norm in _Algebra(source).norms(nodes, readers):
                     found.setdefault(last, norm)
     return found
@@ -82,7 +82,7 @@ def spelled_norms(nodes: Sequence[Node]) -> dict[Node, SpelledNorm]:
 
 def _is_float(node: Node) -> bool:
     is_plain = node.options.get("fused_activation_function", "NONE") == "NONE"
-    is_computed = len(node.outputs) == 1 and node.output.data is None
+    is_computed = len(node.outputs) == 1 and not node.output.is_constant
     return is_plain and is_computed and not node.is_custom and node.output.type in FLOATS
 
 
@@ -177,7 +177,7 @@ class _Algebra:
         rank = len(node.input(0).shape)
         if not self._is_whole(node.input(0)) or not self._is_per_row(node.output):
             return None
-        if node.input(1).data is None or rank - 1 not in {a % rank for a in integers(node, 1)}:
+        if not node.input(1).is_constant or rank - 1 not in {a % rank for a in integers(node, 1)}:
             return None
         total: _Polynomial = {}
         for term, factor in value.items():

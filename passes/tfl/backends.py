@@ -72,7 +72,7 @@ def _not_8_bit(node: Node, support: Support) -> str | None:
 def _not_float(node: Node, support: Support) -> str | None:
     if support.backend != "gpu":
         return None
-    computed = [tensor for tensor in operands(node) if tensor.data is None]
+    computed = [tensor for tensor in operands(node) if not tensor.is_constant]
     return _first_of(computed, QUANTIZED) or _unless_some(node, (*FLOATS, "BOOL"))
 
 

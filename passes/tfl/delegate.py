@@ -1,7 +1,7 @@
 """What the QNN TFLite delegate asks of a node, beyond its backend: the `qnn-delegate` runtime."""
 
 from qcompiler.passes.lowering.framework import Support
-from qcompiler.passes.lowering.rules import operands
+from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, operands
 from qcompiler.passes.tfl.runtime_rule import RuleBook
 from qcompiler.tflite.records import Node
 
@@ -35,6 +35,30 @@ def _limit_types(op: str, position: int, allowed: tuple[str, ...]) -> None:
 for _op, _inputs in _TYPES.items():
     for _position, _allowed in _inputs.items():
         _limit_types(_op, _position, _allowed)
+
+
+@RULES.rule(
+    DYNAMIC_RANGE.name,
+    "BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
+    DYNAMIC_RANGE.requirement,
+    DYNAMIC_RANGE.remedy,
+    _MANUAL,
+)
+def _dynamic_range(node: Node, _: Support) -> str | None:
+    weights = node.input(1)
+    is_hybrid = node.output.type in FLOATS and weights.type not in FLOATS
+    return f"{weights} is {weights.type.lower()}, for a float input" if is_hybrid else None
+
+
+@RULES.rule(
+    "weight-bits",
+    "FULLY_CONNECTED",
+    "Weights must have at least 4 bits.",
+    "Quantize the weights to int4 or int8.",
+    _MANUAL,
+)
+def _two_bits(node: Node, _: Support) -> str | None:
+    return f"{node.input(1)} is INT2" if node.input(1).type == "INT2" else None
 
 
 @RULES.rule(

@@ -71,6 +71,11 @@ class Target(Struct, frozen=True, kw_only=True):
     path: Path
     """The file that describes it."""
 
+    @property
+    def has_block_expansion(self) -> bool:
+        """Whether the NPU scales weights block by block as it reads them."""
+        return self.backend == "htp" and self.architecture >= "v79"
+
     def for_backend(self, backend: str | None) -> "Target":
         """Return the target whose figures hold for a backend: this one, or the GPU."""
         from qcompiler.targets.catalog import list_targets, load_target

@@ -7,14 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler.errors import ModelError
-from qcompiler.tflite.records import (
-    DTYPES,
-    Compressed,
-    Shape,
-    Sparsity,
-    Subgraph,
-    Tensor,
-)
+from qcompiler.tflite.records import DTYPES, Compressed, Node, Shape, Sparsity, Subgraph, Tensor
 
 BITS = {"INT2": 2, "INT4": 4, "INT8": 8}
 """The types of signed weights."""
@@ -34,17 +27,17 @@ class PackedConstant:
         return self._dense.get((type_name, shape))
 
 
-class Dequantized(Packed):
-    """The real values of an integer constant. A product that keeps it narrow never asks for them."""
+class Dequantized:
+    """The real values of an integer constant. An op that keeps it narrow never asks for them."""
 
-    sparsity = None
+    sparsity: Sparsity | None = None
 
     def __init__(self, source: Tensor) -> None:
         self.source = source
         self._dense: NDArray[Any] | None = None
 
     @property
-    def stored(self) -> NDArray[np.uint8]:  # type: ignore[override]
+    def stored(self) -> NDArray[np.uint8]:
         return self.dense("FLOAT32", self.source.shape).reshape(-1).view(np.uint8)
 
     def dense(self, type_name: str, shape: Shape) -> NDArray[Any]:
@@ -52,6 +45,19 @@ class Dequantized(Packed):
             self._dense = real_values(self.source)
             self._dense.flags.writeable = False
         return self._dense
+
+
+def dequantize_lazily(node: Node) -> bool:
+    """Make the result of a DEQUANTIZE of weights a constant, if that is what the node is."""
+    if node.op != "DEQUANTIZE" or node.is_custom or len(node.present_inputs) != 1:
+        return False
+    source, result = node.input(0), node.output
+    is_weights = len(source.shape) > 1 and integer_source(source) is source
+    if not (is_weights and source.has_finite_scales and result.type == "FLOAT32"):
+        return False
+    result.packed = Dequantized(source)
+    vars(result).pop("data", None)
+    return True
 
 
 def integer_source(tensor: Tensor) -> Tensor | None:

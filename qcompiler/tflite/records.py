@@ -70,8 +70,10 @@ class Sparsity(NamedTuple):
 class Packed(Hashable, Protocol):
     """A constant's bytes, where they are not its values: sparse, narrow, or of no NumPy type."""
 
-    stored: NDArray[np.uint8]
     sparsity: Sparsity | None
+
+    @property
+    def stored(self) -> NDArray[np.uint8]: ...
 
     def dense(self, type_name: str, shape: Shape) -> NDArray[Any] | None: ...
 

@@ -13,8 +13,9 @@ from qcompiler.litert.oracle import run_oracle
 from qcompiler.qhpi import Array
 from qcompiler.running.inner import InnerTensor
 from qcompiler.runtime.manifest import Graph
+from qcompiler.tflite.constants import integer_source, real_values
 from qcompiler.tflite.reader import ModelSource, read_model
-from qcompiler.tflite.records import Node
+from qcompiler.tflite.records import Node, Subgraph, Tensor
 from qcompiler.tflite.writer import write_model
 
 
@@ -45,7 +46,8 @@ def ask_litert(
         tensor.shape = values.shape
     found = {tensor.number: tensor.values for tensor in ours}
     lent: dict[int, Array] = {}
-    cut, nodes = source, subgraph.nodes
+    cut = write_model(model) if _as_weight_only(subgraph, graph) else source
+    nodes = subgraph.nodes
     while True:
         given = [*inputs, *lent.values()]
         shapes = {position: values.shape for position, values in enumerate(given)}
@@ -92,6 +94,23 @@ def ask_litert(
         return reference._replace(default_outputs=None)
     outputs = dict(zip(graph.outputs, default.outputs, strict=True))
     return reference._replace(default_outputs=outputs)
+
+
+def _as_weight_only(subgraph: Subgraph, graph: Graph) -> bool:
+    """Give the NPU's dynamic-range products real weights, and tell whether there were any.
+
+    LiteRT would round their activations to 8 bits, which the NPU does not do.
+    """
+    count = len(subgraph.tensors)
+    for node in subgraph.nodes:
+        is_product = graph.nodes[node.index].macs and graph.nodes[node.index].partition is not None
+        weights = node.optional_input(1) if is_product else None
+        if weights and node.output.type == "FLOAT32" and integer_source(weights):
+            real = Tensor(len(subgraph.tensors), "", "FLOAT32", weights.shape)
+            real.data = real_values(weights)
+            subgraph.tensors.append(real)
+            node.inputs = (node.inputs[0], real, *node.inputs[2:])
+    return len(subgraph.tensors) > count
 
 
 def _whole(node: Node, values: Array | None) -> Array:

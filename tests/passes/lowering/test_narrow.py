@@ -58,7 +58,7 @@ def test_the_summary_says_where_weights_are_widened(op, shape, weights, details,
     summary = compiled_like_twin(*float_product(op, shape, weights, 4, **details), **options).summary
     ((text, nodes),) = summary.widened.items()
     assert nodes == (1,)
-    assert text.startswith("int4 weights are stored as fp16") and reason in text
+    assert text.startswith("int4 weights are stored as floats") and reason in text
     assert text in str(summary)
 
 
