@@ -31,7 +31,9 @@ def main():
     with arguments.published.open(newline="") as file:
         wanted = ("w4a16", arguments.target, str(arguments.context))
         rows = csv.DictReader(file)
-        published = [r for r in rows if (r["precision"], r["target"], r["context_length"]) == wanted]
+        published = [
+            r for r in rows if (r["precision"], r["target"], r["context_length"]) == wanted
+        ]
     compiles, rates = [], []
     with tempfile.TemporaryDirectory() as scratch:
 
@@ -52,7 +54,10 @@ def main():
                 for layers in (2, 20):
                     build(f"the same, with {layers} layers", DECODERS[name]._replace(layers=layers))
     print_table("Compiles", ["Model", "Time", "File", "Blob", "Peak private memory"], compiles)
-    header = ["Model", *(h for kind in ("Decode", "Prefill") for h in (kind, "Published", "Agrees"))]
+    header = [
+        "Model",
+        *(h for kind in ("Decode", "Prefill") for h in (kind, "Published", "Agrees")),
+    ]
     print_table(f"Tokens per second on {arguments.target}", header, rates)
 
 
@@ -80,7 +85,11 @@ def _rates(context, published):
         rate = 1e3 * tokens / context.signature_summary(signature).latency_ms
         seen = sorted(float(row[column]) for row in published)
         agrees = seen and (1 - _TOLERANCE) * seen[0] <= rate <= (1 + _TOLERANCE) * seen[-1]
-        yield from (f"{rate:,.1f}", " and ".join(f"{n:,.1f}" for n in seen), "yes" if agrees else "no")
+        yield from (
+            f"{rate:,.1f}",
+            " and ".join(f"{n:,.1f}" for n in seen),
+            "yes" if agrees else "no",
+        )
 
 
 def _time_host(context):

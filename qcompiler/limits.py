@@ -1,6 +1,6 @@
 """What qcompiler refuses to attempt. Each limit is far above the needs of real models."""
 
-MAX_FILE_BYTES = 4 << 30
+MAX_FILE_BYTES = 64 << 30
 MAX_SUBGRAPHS = 4_096
 MAX_NODES = 50_000
 """In all subgraphs together."""
@@ -15,7 +15,7 @@ MAX_TILES = 200_000
 MAX_CONCATENATED = 32_768
 """The tensors that one is made of, through concatenations of concatenations."""
 
-MAX_DESCRIPTION_BYTES = 32 << 20
+MAX_DESCRIPTION_BYTES = 128 << 20
 """Names, shapes, scales and options, counted at each use, as a file may point at one many times."""
 MAX_EXPANDED_BYTES = 512 << 20
 """Sparse constants, once they are dense."""

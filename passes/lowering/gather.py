@@ -150,7 +150,10 @@ def _lower_embedding(builder: Builder, node: Node) -> OpRef:
 
 def _table_offense(node: Node, _: Support) -> str | None:
     table, result = node.input(1), node.output
-    if table.type in (BITS if result.type in FLOATS else ()) or table.type == result.type not in PACKED_TYPES:
+    if (
+        table.type in (BITS if result.type in FLOATS else ())
+        or table.type == result.type not in PACKED_TYPES
+    ):
         return None
     return f"{table} is {table.type.lower()}, for a result of {result.type.lower()}"
 

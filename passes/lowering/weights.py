@@ -110,7 +110,7 @@ def check_bias(node: Node, position: int, channels: int) -> None:
 def channel_axis(node: Node) -> int | None:
     """Return the dimension of a node's weights that may have a scale for each index."""
     if node.op == "BATCH_MATMUL":
-        return len(node.input(1).shape) - 1 - node.options["adj_y"]
+        return len(node.input(1).shape) - 1 - int(node.options["adj_y"])
     return None if node.op.startswith("CONV_3D") else 0
 
 
@@ -129,7 +129,7 @@ def wide_weights(node: Node) -> Tensor:
 
 
 def weights_of(builder: Builder, node: Node) -> OpRef:
-    """Return a node's weights as a value. Constant integers keep their bytes, which saves a copy."""
+    """Return a node's weights as a value. Constant integers keep their bytes, to save a copy."""
     tensor = _narrow(builder, node) or wide_weights(node)
     if not tensor.is_constant or tensor.type in FLOATS:
         return builder.value(tensor)

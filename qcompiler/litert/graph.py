@@ -17,7 +17,8 @@ from qcompiler.tflite import checks
 from qcompiler.tflite.constants import decode_constant, fill_empty_constants
 from qcompiler.tflite.options import OPTIONS, Enum, name_of
 from qcompiler.tflite.records import (
-    PACKED_TYPES, DTYPES,
+    DTYPES,
+    PACKED_TYPES,
     Compressed,
     Node,
     Quantization,

@@ -17,7 +17,7 @@ from qcompiler.litert.inputs import InputShapes, shapes_by_tensor
 from qcompiler.litert.interpreter import Kernels, open_interpreter, path_or_bytes, read_tensor
 from qcompiler.litert.kernels import UNPACKING_OPS, KernelChoice, Visitor, hide_from_xnnpack
 from qcompiler.tflite.reader import ModelSource, read_model
-from qcompiler.tflite.records import PACKED_TYPES, DTYPES, Model, Shape, Subgraph
+from qcompiler.tflite.records import DTYPES, PACKED_TYPES, Model, Shape, Subgraph
 
 Inputs = Sequence[NDArray[Any]] | Mapping[str, NDArray[Any]]
 

@@ -91,6 +91,8 @@ class Figures:
     package_nodes: dict[str, tuple[int, ...]]
     """For each op of an op package, the nodes that rest on it. A phone has no such kernel."""
     inexact_outputs: tuple[InexactOutput, ...]
+    widened: dict[str, tuple[int, ...]]
+    """For each reason why weights take more bits than in the file, the nodes that read them."""
     other_fallbacks: dict[str, int]
     """For each other signature with nodes on the CPU, how many. Its own summary says why."""
 

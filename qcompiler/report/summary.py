@@ -9,6 +9,7 @@ from qcompiler.report.figures import Blocker, Fallback, Figures, InexactOutput, 
 from qcompiler.report.packages import package_nodes
 from qcompiler.report.text import summary_text
 from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
+from qcompiler.runtime.program import WIDENED_STAGE
 from qcompiler.runtime.timing.bound import lower_bound_cycles
 from qcompiler.runtime.timing.cpu import cpu_times_ms
 from qcompiler.runtime.timing.simulation import simulate
@@ -75,6 +76,7 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
             for index in node.outputs
             if node.inexact and index in graph.outputs
         ),
+        widened=_widened(graph),
         package_nodes=package_nodes(graph),
         other_fallbacks={
             entry.key: on_cpu[entry.graph]
@@ -82,6 +84,14 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
             if entry.graph != graph.index and on_cpu.get(entry.graph)
         },
     )
+
+
+def _widened(graph: Graph) -> dict[str, tuple[int, ...]]:
+    found: dict[str, list[int]] = defaultdict(list)
+    for note in (note for partition in graph.partitions for note in partition.program.notes):
+        if note.stage == WIDENED_STAGE:
+            found[note.text].append(note.node)
+    return {reason: tuple(nodes) for reason, nodes in found.items()}
 
 
 def _stays_on_cpu(node: NodeInfo) -> bool:

@@ -149,6 +149,8 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
         )
     for output in s.inexact_outputs:
         yield "inexact", f"output {output.name!r} may differ from LiteRT's ({output.reason})"
+    for reason, nodes in s.widened.items():
+        yield "widened", f"in {counted(len(nodes), 'node')}, {reason}"
     for key, count in s.other_fallbacks.items():
         yield "elsewhere", f"signature {key!r} has {counted(count, 'node')} on the CPU"
 

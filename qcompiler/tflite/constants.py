@@ -102,10 +102,9 @@ def stored_bytes(tensor: Tensor) -> NDArray[np.uint8]:
     stored = np.ascontiguousarray(tensor.values).reshape(-1).view(np.uint8)
     if (bits := BITS.get(tensor.type, 8)) == 8:
         return stored
-    fields = np.pad(stored & (1 << bits) - 1, (0, -stored.size % (8 // bits))).reshape(
-        -1, 8 // bits
-    )
-    return np.asarray(np.bitwise_or.reduce(fields << np.arange(0, 8, bits, np.uint8), 1), np.uint8)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)
+    fields = np.pad(stored & (1 << bits) - 1, (0, -stored.size % len(shifts)))
+    return np.asarray(np.bitwise_or.reduce(fields.reshape(-1, len(shifts)) << shifts, 1), np.uint8)
 
 
 def check_size(size: int, type_name: str, count: int) -> int:

@@ -24,7 +24,8 @@ from qcompiler.tflite.constants import (
 from qcompiler.tflite.flatbuffer import Flatbuffer, Table
 from qcompiler.tflite.options import ALL_OPTIONS, name_of, read_options
 from qcompiler.tflite.records import (
-    PACKED_TYPES, DTYPES,
+    DTYPES,
+    PACKED_TYPES,
     Blocks,
     Compressed,
     Extras,

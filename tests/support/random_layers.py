@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.support.lstm import add_lstm
 from tests.support.norms import norm_composite
 from tests.support.random_graphs import BYTES, Value, changed, depth, fits
 from tests.support.random_ops import maker
@@ -88,3 +89,12 @@ def gather_points(g, x):
     if fits(shape := (count, *x.shape[terms:])):
         places = _computed_integers(g, g.arrays.integers(0, x.shape[:terms], (count, terms)))
         g.op("GATHER_ND", [x, places], x, shape)
+
+
+@maker(rank=[2, 3])
+def lstm(g, x):
+    if x.dtype == "int8" or (x.dtype == "float32" and x.shape[1] < 10 and x.span < 5):
+        cells, flags = g.choice([4, 16, 33]), ("coupled", "peephole", "norm")[: 2 + bool(x.quant)]
+        details = {flag: g.random() < 0.3 for flag in flags}
+        y, quant = add_lstm(g.m, x.index, x.shape, x.dtype, cells=cells, cell_clip=3, **details)
+        g.added("LSTM", [x.index], [Value(y, (*x.shape[:-1], cells), x.dtype, quant, 1)])

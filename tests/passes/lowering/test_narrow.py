@@ -55,7 +55,9 @@ def test_weights_of_float_ops_stay_narrow(op, shape, weights, bits, details):
     ids=str,
 )
 def test_the_summary_says_where_weights_are_widened(op, shape, weights, details, options, reason):
-    summary = compiled_like_twin(*float_product(op, shape, weights, 4, **details), **options).summary
+    summary = compiled_like_twin(
+        *float_product(op, shape, weights, 4, **details), **options
+    ).summary
     ((text, nodes),) = summary.widened.items()
     assert nodes == (1,)
     assert text.startswith("int4 weights are stored as floats") and reason in text
@@ -68,7 +70,9 @@ def test_rows_too_long_for_tcm_are_multiplied_in_parts(details):
     compiled_like_twin(*pair, vtcm_mb=1 / 8)
 
 
-@pytest.mark.parametrize(("dtype", "bits", "rows"), [("int16", 4, 1), ("int16", 2, 9), ("int8", 2, 70)])
+@pytest.mark.parametrize(
+    ("dtype", "bits", "rows"), [("int16", 4, 1), ("int16", 2, 9), ("int8", 2, 70)]
+)
 def test_narrow_integer_products_equal_litert(dtype, bits, rows):
     m = ModelBuilder()
     step = 2.0 ** (3 - 8 * np.dtype(dtype).itemsize)
