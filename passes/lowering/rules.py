@@ -86,10 +86,9 @@ FLOAT_PRECISION = Rule(
 
 
 def _hybrid_offense(node: Node, _: Support) -> str | None:
-    source, weights = node.input(0), node.input(1)
-    if source.type in FLOATS and weights.type not in FLOATS:
-        return f"{source} is {source.type.lower()}, and {weights} is {weights.type.lower()}"
-    return None
+    weights = node.input(2 if node.op in LSTMS else 1)
+    is_hybrid = node.output.type in FLOATS and weights.type not in FLOATS
+    return f"{weights} is {weights.type.lower()}, for a float input" if is_hybrid else None
 
 
 DYNAMIC_RANGE = Rule(
@@ -98,7 +97,6 @@ DYNAMIC_RANGE = Rule(
     "Quantize the activations too, with a representative dataset, or keep the weights in float.",
     _hybrid_offense,
 )
-"""For an op whose data is input 0, and whose weights are input 1."""
 
 
 def _narrow_offense(tensor: Tensor) -> str | None:

@@ -1,7 +1,7 @@
 """What the QNN TFLite delegate asks of a node, beyond its backend: the `qnn-delegate` runtime."""
 
 from qcompiler.passes.lowering.framework import Support
-from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, FLOATS, operands
+from qcompiler.passes.lowering.rules import DYNAMIC_RANGE, operands
 from qcompiler.passes.tfl.runtime_rule import RuleBook
 from qcompiler.tflite.records import Node
 
@@ -37,17 +37,10 @@ for _op, _inputs in _TYPES.items():
         _limit_types(_op, _position, _allowed)
 
 
-@RULES.rule(
-    DYNAMIC_RANGE.name,
-    "BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV",
-    DYNAMIC_RANGE.requirement,
-    DYNAMIC_RANGE.remedy,
-    _MANUAL,
+_PRODUCTS = "BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED TRANSPOSE_CONV"
+RULES.rule(DYNAMIC_RANGE.name, _PRODUCTS, DYNAMIC_RANGE.requirement, DYNAMIC_RANGE.remedy, _MANUAL)(
+    DYNAMIC_RANGE.offense
 )
-def _dynamic_range(node: Node, _: Support) -> str | None:
-    weights = node.input(1)
-    is_hybrid = node.output.type in FLOATS and weights.type not in FLOATS
-    return f"{weights} is {weights.type.lower()}, for a float input" if is_hybrid else None
 
 
 @RULES.rule(

@@ -229,6 +229,7 @@ class LiveGraph:
             name_of(registration.builtin_code, OPERATORS, f"the operator code of node {index}"),
             tuple(None if at < 0 else tensors[at] for at in ints(live.inputs)),
             tuple(tensors[at] for at in ints(live.outputs) if at >= 0),
+            intermediates=tuple(tensors[at] for at in ints(live.intermediates) if at >= 0),
         )
         if node.op == "CUSTOM":
             node.op = (registration.custom_name or b"").decode(errors="replace")

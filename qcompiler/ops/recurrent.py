@@ -224,7 +224,10 @@ def _kernel(weights: Signature, has_projection: bool) -> Kernel:
     )
 
 
-_PLACES = (in_tcm(ElementType.ANY), anywhere(ElementType.ANY))
+_PLACES = (
+    in_tcm(ElementType.ANY),
+    anywhere(ElementType.ANY)._replace(mem_placement=MemLoc.DDR_ONLY),
+)
 
 OPS = [
     OpInfo(

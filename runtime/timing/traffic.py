@@ -69,7 +69,7 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
     read: Counter[Memory] = Counter()
     written: Counter[Memory] = Counter()
     constants: dict[int, int] = {}  # Those that stay in the cache count once,
-    results: set[int] = set()  # and so does a buffer that several launches put together.
+    results: Counter[int] = Counter()  # and so does a buffer that several launches put together.
     for task in program.tasks:
         if isinstance(task, Transfer):
             source = buffers[task.source]
@@ -79,8 +79,8 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
             read[source.memory] += size
             written[buffers[task.target].memory] += size
             continue
-        results.update(task.outputs)
-        most = math.ceil(task.work.ddr_bytes)  # A kernel may read only a part of an operand.
+        most = math.ceil(task.work.ddr_bytes)  # A kernel may touch only a part of an operand.
+        results.update({at: most or sizes[buffers[at].format] for at in task.outputs})
         for view in task.inputs:
             if not view.pieces or (source := buffers[view.pieces[0].buffer]).memory == Memory.TCM:
                 continue
@@ -90,6 +90,6 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
             else:
                 read[source.memory] += min(size, most or size)
     read[Memory.CONSTANT] += sum(constants.values())
-    for result in results:
-        written[buffers[result].memory] += sizes[buffers[result].format]
+    for result, size in results.items():
+        written[buffers[result].memory] += min(size, sizes[buffers[result].format])
     return read, written

@@ -23,7 +23,7 @@ def narrow_constant(m, shape, bits, *, axis=0, block=0, zero_points=False, seed=
         tensor = m.tensor(shape, f"int{bits}", scale=scales, zero_point=zeros, axis=axis)
         along = (-1,) + (1,) * (len(shape) - 1 - axis)
         reals = (values - zeros.reshape(along)) * scales.reshape(along)
-    fields = np.append(values, [0] * (-values.size % (8 // bits))).reshape(-1, 8 // bits)
+    fields = np.pad(values.ravel(), (0, -values.size % (8 // bits))).reshape(-1, 8 // bits)
     packed = ((fields & (1 << bits) - 1) << np.arange(0, 8, bits)).sum(1)
     m.store(tensor, packed.astype(np.uint8).tobytes())
     return tensor, reals.astype(np.float32)

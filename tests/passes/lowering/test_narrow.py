@@ -84,7 +84,7 @@ def test_narrow_integer_products_equal_litert(dtype, bits, rows):
 def test_dynamic_range_products_are_verified_as_weight_only_and_only_qnn_takes_them():
     model, _ = float_product("FULLY_CONNECTED", (3, 512), (96, 512), 4, dequantizes=False)
     result = qc.verify(model, **V79)
-    assert result.passed
+    assert result.ok
     assert result.outputs[0].accumulated.snr_db > 60  # LiteRT's 8-bit inputs would give under 50.
     fallbacks = qc.compile(model, runtime="qnn-delegate").summary.fallbacks
     assert [fallback.rule for fallback in fallbacks] == ["dynamic-range"]
