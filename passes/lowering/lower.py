@@ -4,6 +4,7 @@
 becomes a `qhpi.op`, between casts from and to the source's own bytes. The model's own ops go.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -23,6 +24,7 @@ from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.claims import lowering_for, why_declined
 from qcompiler.passes.lowering.dilation import DilateConvolution
 from qcompiler.passes.lowering.norms import Norm, norms
+from qcompiler.passes.lowering.rules import lstm_state
 from qcompiler.passes.lowering.spelled_norms import SpelledNorm, spelled_norms
 from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
@@ -34,7 +36,7 @@ from qcompiler.passes.tfl.partition import Cut, cuts
 from qcompiler.passes.tfl.regions import read_verdicts
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
-from qcompiler.runtime.program import DECLINED_STAGE
+from qcompiler.runtime.program import DECLINED_STAGE, WIDENED_STAGE
 from qcompiler.tflite import records
 
 INEXACT = "inexact"
@@ -67,13 +69,18 @@ def lowered_graphs(module: ModuleOp) -> Iterator[Graph]:
                 "subgraph": view.opened.index,
                 "partition": number,
                 "inputs": tuple(tensor.index for tensor in part.inputs),
-                "outputs": tuple(tensor.index for tensor in part.outputs),
+                "outputs": tuple(tensor.index for tensor in _results(part)),
             }
             graph, own = Graph(settings, registry, edges), {node.index for node in part.nodes}
             for index, reason in claimed:
                 if reason and index in own:
                     graph.note([index], DECLINED_STAGE, reason)
             yield _lower(part, graph, ops, dilated)
+
+
+def _results(cut: Cut) -> list[records.Tensor]:
+    """The new values of variables follow the outputs."""
+    return [*cut.outputs, *(tensor for tensor in cut.inputs if tensor.is_variable)]
 
 
 def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
@@ -100,6 +107,8 @@ def _lower(
     graph.callback = Callback(DEFAULT_PACKAGE, "lowering", may_build=True)
     is_wide = graph.settings.precision == "fp32"
     builder = Builder(graph.sink, ElementType.FLOAT32 if is_wide else ElementType.FLOAT16)
+    reads = Counter(tensor for node in cut.nodes for tensor in node.present_inputs)
+    builder.caches = {*cut.outputs, *(tensor for tensor in cut.inputs if reads[tensor] == 1)}
     for tensor in cut.inputs:
         builder.bind(tensor, graph.add_input(edge_definition(tensor), value_name(tensor.name)))
     layers, spelled = _norms(cut, graph, ops) if fuses else ({}, {})
@@ -122,9 +131,10 @@ def _lower(
         elif norm := layers[node]:
             graph.note(graph.sources, "lowering", f"its body is one {norm.op}")
             _bind(node, norm.lower(builder), builder, graph)
-    producers = {tensor: sources[node] for node in cut.nodes for tensor in node.outputs}
+    producers = {t: sources[node] for node in cut.nodes for t in lstm_state(node)}
+    producers |= {tensor: sources[node] for node in cut.nodes for tensor in node.outputs}
     outputs = []
-    for tensor in cut.outputs:
+    for tensor in _results(cut):
         graph.sources = producers[tensor]
         outputs.append(cast(Value, builder.at_edge(tensor)))
     graph.callback = None
@@ -178,3 +188,5 @@ def _bind(
         builder.bind(tensor, value)
     while builder.deviations:
         graph.note(graph.sources, INEXACT, builder.deviations.pop())
+    while builder.widenings:
+        graph.note(graph.sources, WIDENED_STAGE, builder.widenings.popitem()[1])

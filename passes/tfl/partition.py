@@ -103,9 +103,9 @@ def _epochs(
         on_npu = index not in refusals
         if on_npu and index in folded:
             continue
-        needs = (t for n in nodes for t in n.present_inputs if t.data is None or not on_npu)
+        needs = (t for n in nodes for t in n.present_inputs if not (t.is_constant and on_npu))
         epoch = max((ready.get(tensor, 0) for tensor in needs), default=0)
-        has_effects = not on_npu and any(map(_has_effects, nodes))
+        has_effects = any(map(_has_effects, nodes))
         epoch = max(epoch, last_effect if has_effects else 0)
         epochs[index] = epoch = epoch + (epoch % 2 != on_npu)
         last_effect = epoch if has_effects else last_effect
@@ -141,7 +141,7 @@ def cuts(subgraph: Subgraph, epochs: dict[int, int]) -> Sequence[Cut]:
         if epoch % 2 == 0:
             leaving.update(foreign)
         elif not is_folded(node):  # Another partition keeps its own copy of a constant.
-            leaving.update(tensor for tensor in foreign if tensor.data is None)
+            leaving.update(tensor for tensor in foreign if not tensor.is_constant)
     found = []
     for epoch, nodes in sorted(members.items()):
         if epoch % 2:
@@ -154,4 +154,4 @@ def cuts(subgraph: Subgraph, epochs: dict[int, int]) -> Sequence[Cut]:
 
 
 def _computed(node: Node) -> list[Tensor]:
-    return [tensor for tensor in node.present_inputs if tensor.data is None]
+    return [tensor for tensor in node.present_inputs if not tensor.is_constant]

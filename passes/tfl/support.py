@@ -104,4 +104,4 @@ def _own_refusal(
 
 
 def is_folded(node: Node) -> bool:
-    return bool(node.outputs) and node.outputs[0].data is not None
+    return bool(node.outputs) and node.outputs[0].is_constant

@@ -32,6 +32,8 @@ def settings_for(options: CompileOptions) -> Settings:
         "fold_relu": options.fold_relu,
         "short_conv_hmx": options.short_conv_hmx,
         "fp16_sums": backend == "gpu" and options.precision == "fp16",
+        "narrow_weights": backend == "htp" and options.chosen_runtime == "qnn",
+        "block_expansion": options.chip.has_block_expansion,
     }
     return Settings(
         options.machine,
