@@ -12,6 +12,7 @@ from functools import cache
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.ops import returned
@@ -57,6 +58,7 @@ class InlineComposite(RewritePattern):
         op.not_inlined = too_deep or _obstacle(op, body.block) or ""
         if not op.not_inlined and not op.regions:
             op.add_region(body.clone())
+            _copy_constants(op)
             for inner in op.regions[0].walk():
                 if isinstance(inner, tfl.NodeOp):
                     inner.location = op.location
@@ -73,6 +75,17 @@ class InlineComposite(RewritePattern):
 
 def _composites(block: Block) -> list[tfl.NodeOp]:
     return [op for op in block.ops if isinstance(op, tfl.op_class(COMPOSITE))]
+
+
+def _copy_constants(op: tfl.NodeOp) -> None:
+    """Give a body its own copy of each constant that it reads with another scale."""
+    body = op.regions[0].block
+    for given, own in zip(op.operands, body.args, strict=True):
+        if tfl.type_of(given).quantization != tfl.type_of(own).quantization:
+            assert isinstance(given.owner, tfl.ConstantOp)
+            Rewriter.insert_op(copy := given.owner.clone(), InsertPoint.at_start(body))
+            kind = tfl.type_of(given).replace(quantization=tfl.type_of(own).quantization)
+            own.replace_all_uses_with(Rewriter.replace_value_with_new_type(copy.results[0], kind))
 
 
 def _obstacle(op: tfl.NodeOp, body: Block) -> str | None:
@@ -94,6 +107,7 @@ def _obstacle(op: tfl.NodeOp, body: Block) -> str | None:
             given, own = map(tfl.type_of, pair)
             if given.element != own.element:
                 return f"its {side} {position} is {given.element}, and {own.element} in its body"
-            if given.quantization != own.quantization:
+            is_constant = isinstance(pair[0].owner, tfl.ConstantOp)
+            if given.quantization != own.quantization and not is_constant:
                 return f"its {side} {position} has another scale or zero point in its body"
     return None
