@@ -22,8 +22,9 @@ import numpy as np
 from qcompiler.ops.arithmetic.fixed_functions import inverse_root
 from qcompiler.ops.arithmetic.fixed_point import rounding_shift, scale_double, split_multiplier
 from qcompiler.ops.arithmetic.short_functions import logistic, tanh
-from qcompiler.ops.common import PARAMETER, anywhere, in_tcm, require
+from qcompiler.ops.common import PARAMETER, in_tcm, require
 from qcompiler.ops.pixels import room, twin
+from qcompiler.ops.streaming import with_streaming
 from qcompiler.qhpi import (
     NO_TILING,
     Array,
@@ -36,7 +37,6 @@ from qcompiler.qhpi import (
     Resource,
     RuntimeHandle,
     Shape,
-    Signature,
     Tensor,
     Work,
 )
@@ -195,8 +195,8 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
     return op.create(op.name, [*rows, *op.inputs[2:]], [op.outputs[0].with_shape(extent)])
 
 
-def _weights_fit(op: Op, _: Sequence[Tensor]) -> bool:
-    return 3 * sum(value.definition.size * value.type.size for value in op.inputs[2:]) <= room(op)
+def _weight_bytes(op: Op) -> int:
+    return sum(value.definition.size * value.type.size for value in op.inputs[2:])
 
 
 def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
@@ -211,31 +211,20 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
     ) + Work.arithmetic(gates.type, 4 * gates.nbytes)
 
 
-def _kernel(weights: Signature, has_projection: bool) -> Kernel:
+def _kernel(has_projection: bool) -> Kernel:
     flat = in_tcm(ElementType.ANY)
-    return Kernel(
-        twin(lstm_scan),
-        [flat, flat, weights, weights, PARAMETER, *[weights, weights] * has_projection],
-        [flat],
-        Resource.HVX,
-        multithreaded=True,
-        cost=_cost,
-        predicate=_weights_fit if weights == flat else None,
-    )
+    inputs = [*[flat] * 4, PARAMETER, *[flat, flat] * has_projection]
+    return Kernel(twin(lstm_scan), inputs, [flat], Resource.HVX, multithreaded=True, cost=_cost)
 
 
-_PLACES = (
-    in_tcm(ElementType.ANY),
-    anywhere(ElementType.ANY)._replace(mem_placement=MemLoc.DDR_ONLY),
-)
-
-OPS = [
+OPS = with_streaming(
     OpInfo(
         "LstmScan",
-        [_kernel(place, projects) for place in _PLACES for projects in (False, True)],
+        [_kernel(False), _kernel(True)],
         inputs="gates, state, recurrent, vectors, settings, projection?, projection_bias?",
         early_rewrite=_split,
         shape_required=lambda _: (1, 1, NO_TILING, NO_TILING),
         build_tile=_build_tile,
-    )
-]
+    ),
+    _weight_bytes,
+)

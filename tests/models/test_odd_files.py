@@ -15,8 +15,6 @@ from tests.support.shared import fault_path
 @pytest.mark.parametrize(
     ("fault", "offense", "remedy"),
     [
-        ("09", "is INT2", "int4 or int8"),
-        ("10", "is INT2", "int4 or int8"),
         ("42", "has one that is not", "finite ones"),
         ("46", "another scale or zero point in its body", "without the composite"),
         ("50", "its result 1 is one of its inputs", "without the composite"),
@@ -30,6 +28,11 @@ def test_a_node_stays_on_the_cpu_for_a_true_reason(fault, offense, remedy):
     assert remedy in fallback.remedy
     for ours, theirs in zip(context.run(inputs), reference_outputs(path, inputs), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=0.01 if ours.dtype.kind == "f" else 0)
+
+
+@pytest.mark.parametrize("fault", ["09", "10"])
+def test_int2_weights_are_delegated(fault):
+    assert qc.verify(fault_path(fault), runtime="qnn", strict=True).ok
 
 
 def test_an_infinite_scale_that_litert_aborts_on_is_an_error():

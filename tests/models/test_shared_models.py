@@ -24,7 +24,7 @@ from tests.support.shared import (
 
 pytestmark = needs_shared
 
-OFF_LIST, DYNAMIC_RANGE = "off the list", "dynamic-range"
+OFF_LIST = "off the list"
 STATE, CONTROL_FLOW, RESTRICTION = "stateful", "control flow", "a listed restriction"
 
 # Delegated nodes, all nodes, and the cause for each one that is left.
@@ -37,7 +37,7 @@ PLACEMENT = {
     "blazeface_short_128_fp16": (164, 164, {}),
     "deeplab_v3_mnv2_513_uint8": (72, 72, {}),
     "dtln_stage1_while_fp32": (13, 15, {CONTROL_FLOW: 2}),
-    "dtln_stage2_dynrange": (53, 60, {DYNAMIC_RANGE: 7}),
+    "dtln_stage2_dynrange": (60, 60, {}),
     "face_landmark_192_fp16": (210, 210, {}),
     "fastestdet_shufflenet_220_int8": (224, 224, {}),
     "keyword_svdf_int8": (8, 15, {STATE: 7}),
@@ -45,18 +45,18 @@ PLACEMENT = {
     "lyra_encoder_int8": (109, 152, {STATE: 42, CONTROL_FLOW: 1}),
     "micro_speech_int8": (4, 4, {}),
     "mlperf_tiny_anomaly_int8": (10, 10, {}),
-    "mlperf_tiny_kws_dynrange": (8, 13, {DYNAMIC_RANGE: 5}),
+    "mlperf_tiny_kws_dynrange": (13, 13, {}),
     "mlperf_tiny_kws_int8": (13, 13, {}),
     "mlperf_tiny_resnet8_fp32": (16, 16, {}),
     "mlperf_tiny_resnet8_int8": (16, 16, {}),
     "mlperf_tiny_vww_int8": (31, 31, {}),
     "mnist_cnn_weightonly_int8": (9, 9, {}),
-    "mnist_lstm_fp32": (3, 4, {STATE: 1}),
-    "mnist_lstm_int8": (3, 4, {STATE: 1}),
+    "mnist_lstm_fp32": (4, 4, {}),
+    "mnist_lstm_int8": (4, 4, {}),
     "mobilenet_v1_025_224_fp32": (31, 31, {}),
     "mobilenet_v1_025_224_uint8": (31, 31, {}),
     "mobilenet_v1_100_224_features_uint8": (28, 28, {}),
-    "mobilenet_v2_035_96_embedder_dynrange": (29, 66, {DYNAMIC_RANGE: 37}),
+    "mobilenet_v2_035_96_embedder_dynrange": (66, 66, {}),
     "mobilenet_v2_224_int8": (68, 68, {}),
     "mobilenet_v2_224_uint8": (65, 65, {}),
     "movenet_lightning_192_int8": (155, 157, {OFF_LIST: 2}),
@@ -67,18 +67,14 @@ PLACEMENT = {
     "ssd_mobilenet_v3_320_int8": (174, 174, {}),
     "style_transfer_384_int8": (295, 295, {}),
     "text_sentiment_fp32": (5, 5, {}),
-    "toy_llm_kv_cache_fp32": (96, 97, {RESTRICTION: 1}),
-    "unet_person_128_dynrange": (36, 51, {DYNAMIC_RANGE: 15}),
+    "toy_llm_kv_cache_fp32": (97, 97, {}),
+    "unet_person_128_dynrange": (51, 51, {}),
     "wakeword_okay_nabu_int8": (36, 55, {STATE: 18, CONTROL_FLOW: 1}),
     "yamnet_int8": (44, 47, {OFF_LIST: 2, RESTRICTION: 1}),
     "yolo_fastest_face_320_int8": (113, 113, {}),
 }
 # The partly quantized models that miss 35 dB (docs/verifying.md), and where each first does.
-MISSES = {
-    "mobilenet_v2_035_96_embedder_dynrange": 36,
-    "unet_person_128_dynrange": 17,
-    "yamnet_int8": 21,
-}
+MISSES = {"yamnet_int8": 21}
 
 
 def compiled(name, **options):
@@ -100,9 +96,7 @@ def causes(path, summary):
             found[STATE] += 1
         elif node.op not in DELEGATE_OPS:
             found[OFF_LIST] += 1
-        elif types[0] == "FLOAT32" and types[1:2] in (["INT8"], ["UINT8"]):
-            found[DYNAMIC_RANGE] += 1
-        elif (node.op, types[0]) in (("GATHER_ND", "FLOAT32"), ("RESHAPE", "COMPLEX64")):
+        elif (node.op, types[0]) == ("RESHAPE", "COMPLEX64"):
             found[RESTRICTION] += 1
         else:
             found[f"no cause for {node}"] += 1

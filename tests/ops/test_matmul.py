@@ -93,7 +93,8 @@ def test_a_left_operand_that_broadcasts_is_not_copied():
 def test_dynamic_range_is_refused_with_a_remedy():
     m = ModelBuilder()
     inputs = [m.input((1, 8)), m.constant(np.ones((4, 8)), "int8", scale=0.1)]
-    assert_refused(m.build([m.op("FULLY_CONNECTED", inputs, m.tensor())]), "representative dataset")
+    model = m.build([m.op("FULLY_CONNECTED", inputs, m.tensor())])
+    assert_refused(model, "representative dataset", runtime="qnn-delegate")
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,7 @@ def test_a_relu_joins_the_clamp_of_a_pool():
 def test_l2_pool_runs_on_the_gpu_only():
     model = pool("L2_POOL_2D", "float32", (1, 9, 8, 5), window((3, 2), (2, 1)))
     assert_matches_litert(model, target="gpu")
-    assert_refused(model, "htp lacks L2_POOL_2D")
+    assert_refused(model, "htp lacks L2_POOL_2D", runtime="qnn-delegate")
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -173,7 +173,6 @@ def test_a_step_that_drifts_past_the_input_stops_at_its_edge():
 @pytest.mark.parametrize(
     ("model", "text"),
     [
-        (lambda: depthwise("float32", (1, 4, 4, 2), weights="int8"), "dynamic-range"),
         (lambda: depthwise("uint8", (1, 4, 4, 2), weights="int8"), "is int8, for data of uint8"),
         (lambda: pool("MAX_POOL_2D", "int32", (1, 4, 4, 2), window((2, 2))), "is int32"),
         (lambda: pool("MAX_POOL_2D", "int8", (4, 4, 2), window((2, 2))), "not 4 dimensions"),

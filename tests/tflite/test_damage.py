@@ -200,7 +200,7 @@ def test_too_many_nodes():
 def test_one_big_table_listed_many_times():
     m = ModelBuilder()
     m.tensor((10_000,), "int8", scale=np.ones(10_000))
-    m.graph.tensors = [Aliased(m.graph.tensors[0])] * 1000
+    m.graph.tensors = [Aliased(m.graph.tensors[0])] * 2000
     with pytest.raises(ModelError, match=f"pass the limit of {limits.MAX_DESCRIPTION_BYTES}"):
         read_model(m.build())
 
