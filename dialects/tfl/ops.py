@@ -29,7 +29,7 @@ from qcompiler.dialects.locations import locate
 from qcompiler.dialects.tfl.types import Names, NamesAttr, PackedAttr, TensorType, parse_shared
 from qcompiler.errors import ModelError
 from qcompiler.qhpi import Array
-from qcompiler.tflite.constants import check_size
+from qcompiler.tflite.constants import check_size, real_values
 from qcompiler.tflite.records import DTYPES
 
 
@@ -373,6 +373,10 @@ def values_of(value: SSAValue | None) -> Array | None:
     if value.op.regions:
         return values_of(returned(value.op.regions[0].block)[value.index])
     folded: Any = value.op.properties.get("folded")
+    if folded is not None and not len(folded):  # Dequantized weights.
+        source = type_of(value.op.operands[0]).tensor()
+        source.data = values_of(value.op.operands[0])
+        return None if source.data is None else real_values(source)
     return type_of(value).tensor(value=folded.data[value.index]).data if folded else None
 
 

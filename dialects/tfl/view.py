@@ -21,6 +21,7 @@ from qcompiler.dialects.tfl.ops import TflOp, definition, flat_ops, returned, ty
 from qcompiler.dialects.tfl.types import NamesAttr, TensorType, description_of
 from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_TENSORS
+from qcompiler.tflite.constants import dequantize_lazily
 from qcompiler.tflite.options import NOT_INLINED
 from qcompiler.tflite.records import Model, ModelSignature, Node, Subgraph, Tensor
 
@@ -156,6 +157,8 @@ class View:
         folded: Any = op.properties.get("folded") if self._folded else None
         for tensor, values in zip(node.outputs, folded or (), strict=False):
             tensor.data = TensorType.of_tensor(tensor).tensor(value=values).data
+        if folded is not None and not len(folded):
+            dequantize_lazily(node)
         if op.regions and not op.not_inlined:
             yield from self._open(op.regions[0].block, node)
         else:

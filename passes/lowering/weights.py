@@ -19,15 +19,17 @@ _BIAS_TYPES = {"INT8": ("INT32",), "UINT8": ("INT32",), "INT16": ("INT64", "INT3
 
 def _unreal_offense(node: Node, _: Support) -> str | None:
     weights = node.input(1)
-    if node.output.type not in FLOATS or weights.type not in BITS or integer_source(weights):
+    if node.output.type not in FLOATS or weights.type in FLOATS or integer_source(weights):
         return None
+    if weights.type not in BITS:
+        return f"{weights} is {weights.type.lower()}"
     return f"{weights} is {'quantized otherwise' if weights.is_constant else 'computed'}"
 
 
 REAL_WEIGHTS = Rule(
     "integer-weights",
-    "Integer weights of a float op must be constants, with a scale for the whole, for each "
-    "channel, or for each block of a row.",
+    "Integer weights of a float op must be int2, int4 or int8 constants, with a scale for the "
+    "whole, for each channel, or for each block of a row.",
     "Export the model with LiteRT's standard quantization.",
     _unreal_offense,
 )

@@ -6,6 +6,7 @@ becomes
 
 A folded node stays in the graph, since a consumer on the CPU still needs it. Under the litert
 runtime, the plugin's verdict is noted first, while the shapes are still the file's.
+Dequantized weights are not worked out until they are read, so their `folded` is empty.
 """
 
 import math
@@ -33,6 +34,7 @@ from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.checks import check_shape
+from qcompiler.tflite.constants import dequantize_lazily
 from qcompiler.tflite.records import DTYPES, Model, Node, Subgraph, Tensor
 
 _MOST_GROWTH_BYTES = 16 << 20
@@ -78,7 +80,7 @@ class FoldNode(RewritePattern):
             _fold_node(node, self._registry, self._budget)
             op.properties.pop("folded", None)
             if is_folded(node):
-                values = (ConstantAttr(Constant(tensor.values)) for tensor in node.outputs)
+                values = (ConstantAttr(Constant(t.values)) for t in node.outputs if not t.packed)
                 op.properties["folded"] = ArrayAttr(values)
 
 
@@ -129,7 +131,7 @@ def _fold_node(node: Node, registry: Registry, budget: "_Budget") -> None:
         if len(shape) != len(tensor.shape_signature or ()):
             tensor.shape_signature = None
     budget.charge(node, lowering)
-    if lowering.fold and _is_foldable(node, lowering):
+    if lowering.fold and not dequantize_lazily(node) and _is_foldable(node, lowering):
         for tensor, values in zip(node.outputs, lowering.fold(node) or (), strict=False):
             tensor.data = np.asarray(values, DTYPES[tensor.type]).reshape(tensor.shape)
             tensor.data.flags.writeable = False

@@ -177,7 +177,7 @@ def _infer_shapes(
             tensor.shape = tensor.shape if shape is None or tensor.is_dynamic else shape
     for node in subgraph.nodes:  # The compiler folds for itself.
         for tensor in node.outputs:
-            tensor.data = None
+            tensor.data = tensor.packed = None
 
 
 def _copy(subgraph: Subgraph) -> Subgraph:

@@ -59,7 +59,7 @@ PLACEMENT = {
     "mobilenet_v2_035_96_embedder_dynrange": (66, 66, {}),
     "mobilenet_v2_224_int8": (68, 68, {}),
     "mobilenet_v2_224_uint8": (65, 65, {}),
-    "movenet_lightning_192_int8": (155, 157, {OFF_LIST: 2}),
+    "movenet_lightning_192_int8": (157, 157, {}),
     "ncnet_superres_x3_int8": (14, 14, {}),
     "rnnoise_int8": (68, 68, {}),
     "selfie_segmentation_256_fp16": (246, 246, {}),
@@ -68,13 +68,13 @@ PLACEMENT = {
     "style_transfer_384_int8": (295, 295, {}),
     "text_sentiment_fp32": (5, 5, {}),
     "toy_llm_kv_cache_fp32": (97, 97, {}),
-    "unet_person_128_dynrange": (51, 51, {}),
+    "unet_person_128_dynrange": (36, 51, {RESTRICTION: 15}),
     "wakeword_okay_nabu_int8": (36, 55, {STATE: 18, CONTROL_FLOW: 1}),
     "yamnet_int8": (44, 47, {OFF_LIST: 2, RESTRICTION: 1}),
     "yolo_fastest_face_320_int8": (113, 113, {}),
 }
 # The partly quantized models that miss 35 dB (docs/verifying.md), and where each first does.
-MISSES = {"yamnet_int8": 21}
+MISSES = {"unet_person_128_dynrange": 17, "yamnet_int8": 21}
 
 
 def compiled(name, **options):
@@ -96,7 +96,7 @@ def causes(path, summary):
             found[STATE] += 1
         elif node.op not in DELEGATE_OPS:
             found[OFF_LIST] += 1
-        elif (node.op, types[0]) == ("RESHAPE", "COMPLEX64"):
+        elif types[:2] == ["FLOAT32", "UINT8"] or types[0] == "COMPLEX64":
             found[RESTRICTION] += 1
         else:
             found[f"no cause for {node}"] += 1
