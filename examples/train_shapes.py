@@ -1,7 +1,7 @@
 """Train the example: a small CNN that names the shape in a 32 x 32 picture.
 
-Draws its own pictures, trains with NumPy, quantizes to int8 and writes `shapes_int8.tflite` and
-`inputs/<class>.npy` beside this file. LiteRT only writes the file and measures the result.
+Draws its own pictures, trains with NumPy, and writes `shapes_float.tflite`, `shapes_int8.tflite`
+and `inputs/<class>.npy` beside this file. LiteRT only writes the files and measures the result.
 """
 
 from pathlib import Path
@@ -271,9 +271,21 @@ class Writer:
         return output
 
 
-def quantized_model(layers, calibration_pictures):
+class FloatWriter(Writer):
+    """Writes the same model as it was trained."""
+
+    def tensor(self, name, shape, dtype, *quantization, axis=0):
+        return super().tensor(name, shape, np.float32 if dtype == np.int8 else dtype)
+
+    def quantization(self, index):
+        return None
+
+    def weights(self, layer, x, axis):
+        return self.constant("weights", layer.weights), self.constant("bias", layer.bias)
+
+
+def written_model(writer, layers, calibration_pictures):
     logits = forward(layers, calibration_pictures)
-    writer = Writer()
     picture = writer.tensor("picture", (1, SIZE, SIZE, 3), np.int8, INPUT_SCALE)
     x = export(layers, writer, picture)
     output = writer.op("SOFTMAX", [x], logits, "SoftmaxOptions", (1 / 256, -128), beta=1.0)
@@ -288,7 +300,9 @@ def quantized_model(layers, calibration_pictures):
 def main():
     rng = np.random.default_rng(0)
     labels = np.arange(2000) % len(SHAPES)
-    model = quantized_model(train(rng), draw(rng, labels[:250]))
+    trained = train(rng), draw(rng, labels[:250])
+    write_atomically(HERE / "shapes_float.tflite", [written_model(FloatWriter(), *trained)])
+    model = written_model(Writer(), *trained)
     write_atomically(HERE / "shapes_int8.tflite", [model])
 
     pictures = np.round(draw(rng, labels) / INPUT_SCALE).astype(np.int8)[:, None]

@@ -34,6 +34,12 @@ if TYPE_CHECKING:
     from qcompiler.compiling.compiler import compile
     from qcompiler.compiling.modules import export_tflite, import_model
     from qcompiler.compiling.sweeps import sweep
+    from qcompiler.data.dataset import Data
+    from qcompiler.evaluating.evaluate import evaluate
+    from qcompiler.evaluating.gate import CheckResult, check
+    from qcompiler.evaluating.recipe import Recipe
+    from qcompiler.evaluating.remedy import find_recipe
+    from qcompiler.evaluating.result import Evaluation
     from qcompiler.report.comparison import compare
     from qcompiler.report.figures import Blocker, Fallback, InexactOutput
     from qcompiler.report.layouts import draw_layout
@@ -51,9 +57,12 @@ __all__ = [
     "Blocker",
     "CheckError",
     "CheckReport",
+    "CheckResult",
     "Context",
+    "Data",
     "DoesNotFitError",
     "Error",
+    "Evaluation",
     "ExecutionError",
     "Fallback",
     "FallbackWarning",
@@ -68,6 +77,7 @@ __all__ = [
     "PackageError",
     "PlanError",
     "Quantization",
+    "Recipe",
     "Records",
     "Report",
     "Summary",
@@ -75,11 +85,14 @@ __all__ = [
     "UnsupportedError",
     "Verification",
     "__version__",
+    "check",
     "check_package",
     "compare",
     "compile",
     "draw_layout",
+    "evaluate",
     "export_tflite",
+    "find_recipe",
     "import_model",
     "load",
     "sweep",
@@ -92,6 +105,13 @@ _MODULES = {
     "export_tflite": "compiling.modules",
     "import_model": "compiling.modules",
     "CheckReport": "authoring.findings",
+    "Data": "data.dataset",
+    "evaluate": "evaluating.evaluate",
+    "Evaluation": "evaluating.result",
+    "find_recipe": "evaluating.remedy",
+    "Recipe": "evaluating.recipe",
+    "check": "evaluating.gate",
+    "CheckResult": "evaluating.gate",
     "Blocker": "report.figures",
     "Fallback": "report.figures",
     "InexactOutput": "report.figures",

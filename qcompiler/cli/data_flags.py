@@ -6,13 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from qcompiler.data.dataset import Data
+from qcompiler.data.dataset import DATA_KEYS, Data
 from qcompiler.data.pictures import CHANNEL_ORDERS
 from qcompiler.errors import InputError, OptionError
 from qcompiler.files import user_path
 from qcompiler.running.tensors import TensorSpec
-
-DATA_KEYS = ("labels", "classes", "size", "mean", "std", "channel_order", "limit")
 
 
 def _numbers(text: str) -> list[float]:
@@ -20,6 +18,10 @@ def _numbers(text: str) -> list[float]:
         return [float(part) for part in re.split(r"[\s,x]+", text.strip("[]() ,"))]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is no list such as 0.5,0.5,0.5") from None
+
+
+def output_choice(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def add_data_flags(parser: argparse.ArgumentParser, with_labels: bool = False) -> None:

@@ -16,6 +16,8 @@ COMMANDS = {
     "compile": "compile a TFLite model to a context blob, and print its summary",
     "run": "run a context blob, or a model, on input files",
     "verify": "compare a model's tensors with LiteRT's, and find the first that differs",
+    "evaluate": "compare quantized variants with their float model, on your own samples",
+    "check": "hold a model to budgets and to a baseline, as a gate in CI",
     "inspect": "show what a context blob or a profile holds",
     "report": "say why a model is slow: findings, a page of pictures, a trace",
     "sweep": "compile models over targets, VTCM sizes and options, into one table",

@@ -54,11 +54,11 @@ def sweep(
     given = [os.fspath(path) for path in paths]
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     cases = list(product(given, settings))
-    jobs = [(str(user_path(path).absolute()), _anchored(options | own)) for path, own in cases]
+    jobs = [(str(user_path(path).absolute()), anchored(options | own)) for path, own in cases]
     outcomes = _on(executor, jobs) if executor else _on_processes(jobs, workers)
     hidden = None if progress is None else not progress
     results = dict(tqdm(outcomes, total=len(jobs), unit="compile", leave=False, disable=hidden))
-    names = _short_names(given)
+    names = short_names(given)
     rows = (
         {"model": names[path]} | {k: _plain(v) for k, v in own.items()} | results[number]
         for number, (path, own) in enumerate(cases)
@@ -80,7 +80,7 @@ def _check(axes: Mapping[str, Any], options: Mapping[str, Any], workers: int | N
         raise OptionError(f"workers is {workers!r}: give a whole number, 1 or more")
 
 
-def _anchored(options: dict[str, Any]) -> dict[str, Any]:
+def anchored(options: dict[str, Any]) -> dict[str, Any]:
     """Make paths absolute, as a worker may have another working folder."""
 
     def anchor(value: Any, suffix: str = "") -> Any:
@@ -162,7 +162,7 @@ def _failure(message: str) -> _Row:
     return dict.fromkeys((*_FIGURES, "cached")) | {"error": " ".join(message.split())}
 
 
-def _short_names(paths: list[str]) -> dict[str, str]:
+def short_names(paths: list[str]) -> dict[str, str]:
     """Name models by their files, unless two would then look alike."""
     names = {path: file_name(path) for path in paths}
     return names if len({*names.values()}) == len(names) else {path: path for path in paths}

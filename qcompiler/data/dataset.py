@@ -19,6 +19,7 @@ from qcompiler.running.tensors import TensorSpec
 from qcompiler.runtime.manifest import find_signature
 
 Source = AnyPath | Iterable[Any]
+DATA_KEYS = ("labels", "classes", "size", "mean", "std", "channel_order", "limit")
 
 
 class Data:
@@ -101,14 +102,17 @@ class Data:
             return self.limit
         return min(count, self.limit or count)
 
+    def named_files(self) -> list[AnyPath]:
+        """Return the files that are read beside the samples' own: lists, labels and classes."""
+        given = [self.path, self.labels, self.classes]
+        given += [self.path / name for name in files.LABEL_FILES] if self.path else []
+        return [path for path in given if isinstance(path, str | os.PathLike)]
+
     def paths(
         self, specs: Sequence[TensorSpec], aliases: Mapping[str, int] | None = None
     ) -> Iterator[AnyPath]:
         """Yield the files that will be read, for `check_outputs`."""
-        given = [self.path, self.labels, self.classes]
-        if self.path and self.names:
-            given += [self.path / name for name in files.LABEL_FILES]
-        yield from (path for path in given if isinstance(path, str | os.PathLike))
+        yield from self.named_files()
         if self.path or isinstance(self.source, list):
             for item, _ in self._items(self._reading(specs, aliases)):
                 parts = item if isinstance(item, list | tuple) else [item]
@@ -152,12 +156,17 @@ def inputs_of(
     return context.signature_inputs(signature), aliases
 
 
-def with_progress(samples: Iterable[Any], total: int | None, shown: bool | None = None) -> Any:
+def with_progress(
+    samples: Iterable[Any] | None,
+    total: int | None,
+    shown: bool | None = None,
+    unit: str = "sample",
+) -> Any:
     """By default the bar shows in a terminal, once a second has passed."""
     from tqdm import tqdm
 
     hidden = None if shown is None else not shown
-    return tqdm(samples, total=total, unit="sample", leave=False, disable=hidden, delay=not shown)
+    return tqdm(samples, total=total, unit=unit, leave=False, disable=hidden, delay=not shown)
 
 
 def _name_of(item: Any) -> str | None:

@@ -17,12 +17,11 @@ from qcompiler.data.values import is_quantized
 from qcompiler.errors import InputError
 from qcompiler.files import AnyPath, user_path
 from qcompiler.kinds import ARRAY, HEAD_BYTES
-from qcompiler.limits import MAX_TENSOR_BYTES
+from qcompiler.limits import MAX_LIST_FILE_BYTES, MAX_TENSOR_BYTES
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
 SAMPLE_SUFFIXES = frozenset({".npy", ".npz", ".raw", ".bin", *pictures.SUFFIXES})
-MAX_LIST_FILE_BYTES = 256 << 20
 LABEL_FILES = ("labels.csv", "labels.npy")
 """A folder's own labels, which are no samples."""
 _DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError)

@@ -5,6 +5,7 @@ import io
 import os
 import re
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from pathlib import Path
@@ -17,6 +18,7 @@ from qcompiler.data.files import LABEL_FILES, Stored, read_text
 from qcompiler.data.samples import Sample, named
 from qcompiler.errors import InputError
 from qcompiler.files import AnyPath, user_path
+from qcompiler.running.tensors import TensorSpec
 
 _LABEL_COLUMN = re.compile(r"(true)?(label|class|category|target|y|truth)(id|index|name|s)?")
 _FILE_COLUMN = re.compile(r"(file|image|img|picture|photo|sample|input)?(name|path|file|id)?")
@@ -54,6 +56,11 @@ class Labels:
                 f"{self.origin} has no file names, and the files of {data.path} sort differently "
                 "by letters and by numbers: give each row as file,label"
             )
+
+    def check(self, specs: Sequence[TensorSpec], aliases: Mapping[str, int]) -> None:
+        """Find a missing or wrong label before any work is done, if the samples are files."""
+        if self._data.path and self._given is not None:
+            deque(self.attach(self._data.samples(specs, aliases)), maxlen=0)
 
     def attach(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         seen = 0

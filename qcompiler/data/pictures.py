@@ -9,6 +9,7 @@ import numpy as np
 
 from qcompiler.data.values import dequantized, is_quantized
 from qcompiler.errors import InputError, OptionError
+from qcompiler.limits import MAX_PICTURE_SIDE
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 SUFFIXES = frozenset(
     ".avif .bmp .gif .heic .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()  # noqa: SIM905
 )
-MAX_PICTURE_SIDE = 16_384
 CHANNEL_ORDERS = ("rgb", "bgr")
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255), (-128, 127))

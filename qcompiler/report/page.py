@@ -47,11 +47,11 @@ class Plot:
 
         data = {"plots": canvas.serialized({"plot": self.figure})}
         body = tag("div", id="plot")
-        return frame(_page(self._name, body, data, canvas.library()), self.figure.height + 8)
+        return frame(document(self._name, body, data, canvas.library()), self.figure.height + 8)
 
 
 def ir_page(ir: Mapping[str, Any]) -> str:
-    return _page("IR", tag("div.ir", id="ir"), {"ir": ir})
+    return document("IR", tag("div.ir", id="ir"), {"ir": ir})
 
 
 def report_page(analysis: Analysis, findings: Findings, ir: Mapping[str, Any] | None) -> str:
@@ -95,7 +95,7 @@ def report_page(analysis: Analysis, findings: Findings, ir: Mapping[str, Any] | 
         "ir": ir,
     }
     title = f"{summary.model} on {summary.target}"
-    return _page(title, tag("div.report", body), data, canvas.library())
+    return document(title, tag("div.report", body), data, canvas.library())
 
 
 def _settings(analysis: Analysis) -> Iterator[str]:
@@ -105,7 +105,7 @@ def _settings(analysis: Analysis) -> Iterator[str]:
     yield "Times are predictions of a machine model, for the main subgraph."
 
 
-def _page(title: str, body: Html, data: dict[str, Any], library: str = "") -> str:
+def document(title: str, body: Html, data: dict[str, Any], library: str = "") -> str:
     head = joined(
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">'),
         Html(f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'),

@@ -27,7 +27,7 @@ class Records(list[dict[str, Any]]):
         keys = self._keys()
         align = "".join(">" if self._is_numeric(key) else "<" for key in keys)
         rows = ([_shortened(cell_text(key, row[key])) for key in keys] for row in self)
-        return table([list(map(_heading, keys)), *rows], align)
+        return table([list(map(heading, keys)), *rows], align)
 
     def _repr_html_(self) -> str:
         rest = len(self) - _MOST_SHOWN
@@ -44,18 +44,19 @@ class Records(list[dict[str, Any]]):
     def save_csv(self, path: str | os.PathLike[str]) -> None:
         save(path, CSV, [self.to_csv().encode(errors="backslashreplace")])
 
-    def _html(self) -> Html:
+    def _html(self, is_linked: bool = True) -> Html:
+        """A click on a linked row marks its node wherever a page shows that number."""
         kinds = {key: ".number" if self._is_numeric(key) else "" for key in self._keys()}
-        heading = tag("tr", (tag(f"th{kind}", _heading(key)) for key, kind in kinds.items()))
+        header = tag("tr", (tag(f"th{kind}", heading(key)) for key, kind in kinds.items()))
         rows = (
             tag(
                 "tr",
                 (_cell(key, row[key], kind) for key, kind in kinds.items()),
-                data_node=row.get("node"),
+                data_node=row.get("node") if is_linked else None,
             )
             for row in self
         )
-        return tag("div.scroll", tag("table.records", tag("thead", heading), tag("tbody", rows)))
+        return tag("div.scroll", tag("table.records", tag("thead", header), tag("tbody", rows)))
 
     def _keys(self) -> list[str]:
         """Return the columns to show, less those that are empty."""
@@ -76,6 +77,12 @@ def cell_text(key: str, value: object) -> str:
         return size(value)
     if key.endswith("_ms"):
         return f"{value:.3f} ms"
+    if key.endswith("_db"):
+        return "exact" if value == float("inf") else f"{value:.1f} dB"
+    if key.startswith("accuracy") or key.endswith("_agreement"):
+        return f"{value:.1%}"
+    if key == "cosine":
+        return f"{value:.4f}"
     if key.endswith("_share"):
         return f"{value:.0%}"
     if key.endswith("_change"):
@@ -93,13 +100,14 @@ def _cell(key: str, value: object, kind: str) -> Html:
     return tag("td", cell_text(key, value), title=value)
 
 
-def _heading(key: str) -> str:
-    key = key.replace("latency_is_", "")
-    words = [word for word in key.split("_") if word not in ("bytes", "ms", "share")]
+def heading(key: str) -> str:
+    key = key.replace("latency_is_", "").removeprefix("is_")
+    words = [word for word in key.split("_") if word not in ("bytes", "db", "ms", "share")]
     if len(words) == 2 and words[1] == "cycles" and words[0] not in ("before", "after"):
         words.pop()
     capitals = {"ddr": "DDR", "dma": "DMA", "tcm": "TCM", "vtcm": "VTCM", "mb": "MB"}
     capitals |= {"hmx": "HMX", "hvx": "HVX", "macs": "MACs", "npu": "NPU", "cpu": "CPU"}
+    capitals |= {"snr": "SNR", "top1": "top-1"}
     return " ".join(capitals.get(word, word) for word in words)
 
 

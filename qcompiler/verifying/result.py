@@ -90,6 +90,10 @@ class Verification:
     range_loss: RangeLoss | None = None
     """The first one that leads to a mismatch."""
     remedy: Remedy | None = None
+    sample: str | None = None
+    """With `data`: the first sample that fails, or else the least precise."""
+    samples: int = 1
+    """How many were run."""
 
     @property
     def ok(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from qcompiler.data.dataset import Data, with_progress
 from qcompiler.qhpi import Array
@@ -14,16 +15,16 @@ def worst_sample(
     data: Data,
     specs: Sequence[TensorSpec],
     aliases: Mapping[str, int],
-) -> tuple[Verification, str | None, int]:
-    """Return the first failure or else the least precise result, its sample, and how many ran."""
-    worst: list[tuple[Verification, str]] = []
+) -> Verification:
+    """Return the first failure, or else the least precise result."""
+    worst: list[Verification] = []
     count = 0
     for sample in with_progress(data.samples(specs, aliases), data.total(specs, aliases)):
-        result, count = check(sample.inputs()), count + 1
+        result, count = replace(check(sample.inputs()), sample=sample.name), count + 1
         if not result.ok:
-            return result, sample.name, count
-        worst = [min([*worst, (result, sample.name)], key=lambda pair: _snr_db(pair[0]))]
-    return *worst[0], count
+            return replace(result, samples=count)
+        worst = [min([*worst, result], key=_snr_db)]
+    return replace(worst[0], samples=count)
 
 
 def _snr_db(result: Verification) -> float:

@@ -26,6 +26,8 @@ _WORDS = {
 
 def verification_text(result: Verification, every_layer: bool = False) -> str:
     inputs = "the given inputs" if result.seed is None else f"inputs from seed {result.seed}"
+    if result.sample:
+        inputs = result.sample + f", the worst of {result.samples:,} samples" * (result.samples > 1)
     title = f"{result.model} on {result.target}, against LiteRT, on {inputs}"
     heading = ("node", "op", "tensor", "type", "status", "error", "from clean inputs", "saturated")
     shown = result.layers if every_layer else _notable(result)

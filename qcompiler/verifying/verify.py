@@ -6,6 +6,7 @@ from typing import Any
 
 from qcompiler.compiling.compiler import compile
 from qcompiler.compiling.origin import SourceModel
+from qcompiler.data.dataset import DATA_KEYS, Data, Source, inputs_of
 from qcompiler.errors import InputError, OptionError
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.qhpi import Array
@@ -15,6 +16,7 @@ from qcompiler.tflite.reader import ModelSource
 from qcompiler.verifying.compare import Comparison, compare
 from qcompiler.verifying.remedies import find_remedy
 from qcompiler.verifying.result import Verification
+from qcompiler.verifying.samples import worst_sample
 
 MIN_SNR_DB = 35.0
 
@@ -23,6 +25,7 @@ def verify(
     model: ModelSource,
     inputs: Inputs | None = None,
     *,
+    data: Data | Source | None = None,
     seed: int = 0,
     signature: str | None = None,
     min_snr_db: float = MIN_SNR_DB,
@@ -33,10 +36,20 @@ def verify(
 
     Without `inputs`, they are drawn from `seed`. Integers must equal the reference kernels'.
     Floats, and quantized values that come after them, must reach `min_snr_db`. Indices must be
-    right, but for near ties. The other keywords are those of `compile`.
+    right, but for near ties. With `data`, each sample is run and the worst is reported. The other
+    keywords are those of `Data` and of `compile`.
     """
+    settings = {name: options.pop(name) for name in DATA_KEYS if name in options}
+    if (data is None and settings) or not (data is None or inputs is None):
+        raise OptionError("give either inputs, or data with its settings")
     context = compile(model, **options)
-    return verify_context(context, model, inputs, seed, signature, min_snr_db, checked)
+
+    def check(given: Inputs | None) -> Verification:
+        return verify_context(context, model, given, seed, signature, min_snr_db, checked)
+
+    if data is None:
+        return check(inputs)
+    return worst_sample(check, Data.of(data, **settings), *inputs_of(context, signature))
 
 
 def verify_context(

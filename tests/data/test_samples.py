@@ -207,4 +207,5 @@ def test_run_and_verify_take_real_samples(capsys):
     assert main(["run", EXAMPLE, "--data", "out", "-o", "out"]) == 1
     assert "would replace the input" in capsys.readouterr().err
     assert main(["verify", EXAMPLE, "--data", "real.npy"]) == 0
-    assert "Ran 2 samples" in capsys.readouterr().out
+    assert "on real.npy[0], the worst of 2 samples" in capsys.readouterr().out
+    assert qc.verify(EXAMPLE, data=stored / 128, limit=1).sample == "data[0]"

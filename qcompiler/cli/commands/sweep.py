@@ -4,13 +4,12 @@ import argparse
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
+from qcompiler.cli.worker_flags import add_worker_flags, worker_keywords
 from qcompiler.compiling.sweeps import sweep
 from qcompiler.errors import OptionError
 from qcompiler.files import check_outputs, save
@@ -27,7 +26,6 @@ _AXES: dict[str, tuple[Callable[[str], Any], str]] = {
     "performance_mode": (str, "burst,balance"),
 }
 _SWITCHES = ("fold-relu", "short-conv-hmx")
-_CONNECT_SECONDS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,13 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--csv", action="store_true", help="print CSV, not a table")
     forms.add_argument("--json", action="store_true", help="print JSON, not a table")
-    places = parser.add_mutually_exclusive_group()
-    places.add_argument(
-        "-j", "--workers", type=int, metavar="N", help="local processes; one a core by default"
-    )
-    places.add_argument(
-        "--scheduler", metavar="ADDRESS", help="use a Dask cluster, whose workers see these files"
-    )
+    add_worker_flags(parser)
     axes = parser.add_argument_group("what to sweep; every combination is compiled")
     for name, (kind, example) in _AXES.items():
         axes.add_argument(
@@ -76,8 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_outputs([(arguments.output, CSV if suffix == ".csv" else JSON)], inputs)
     over = {name: values for name in _AXES if (values := getattr(arguments, f"over_{name}"))}
     over |= {name.replace("-", "_"): [False, True] for name in arguments.vary}
-    with _cluster(arguments.scheduler) as executor:
-        where = {"executor": executor, "workers": arguments.workers}
+    with worker_keywords(arguments) as where:
         rows = sweep(arguments.models, over, **where, **compile_keywords(arguments))
     as_json = json.dumps(rows, indent=2) + "\n"
     if arguments.csv or arguments.json:
@@ -104,20 +95,3 @@ def _list_of(kind: Callable[[str], Any], example: str) -> Callable[[str], list[A
             raise argparse.ArgumentTypeError(f"{text!r} is no list such as {example}") from None
 
     return parse
-
-
-@contextmanager
-def _cluster(address: str | None) -> Iterator[Executor | None]:
-    if address is None:
-        yield None
-        return
-    try:
-        from distributed import Client
-    except ImportError as error:
-        raise OptionError("--scheduler needs Dask: install qcompiler's extra `dask`") from error
-    try:
-        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise OptionError(f"cannot reach a Dask scheduler at {address}: {error}") from error
-    with client:
-        yield client.get_executor(pure=False)

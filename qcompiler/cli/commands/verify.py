@@ -8,7 +8,7 @@ from qcompiler.cli.data_flags import add_data_flags, given_data
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
 from qcompiler.compiling.compiler import compile
 from qcompiler.data.dataset import inputs_of
-from qcompiler.report.text import counted, echo, printable
+from qcompiler.report.text import echo
 from qcompiler.verifying.samples import worst_sample
 from qcompiler.verifying.text import verification_text
 from qcompiler.verifying.verify import MIN_SNR_DB, verify_context
@@ -46,14 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.inputs or arguments.data is not None:
         taken = inputs_of(context, signature)
         data = given_data(arguments, arguments.inputs, taken[0])
-        result, sample, count = worst_sample(check, data, *taken)
+        result = worst_sample(check, data, *taken)
     else:
-        result, sample, count = check(), None, 1
+        result = check()
     if arguments.json:
-        print(json.dumps(result.to_dict() | {"sample": sample, "samples": count}, indent=2))
+        print(json.dumps(result.to_dict(), indent=2))
     else:
-        if arguments.data is not None or count > 1:
-            which = "the least precise" if result.ok else "the first to fail"
-            print(printable(f"Ran {counted(count, 'sample')}; {which} is {sample}."))
         echo(verification_text(result, arguments.all))
     return 0 if result.ok else MISMATCH

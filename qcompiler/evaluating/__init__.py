@@ -1,0 +1,1 @@
+"""Choosing a quantization on real data, and holding a model to budgets."""
