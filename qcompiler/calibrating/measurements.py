@@ -1,4 +1,4 @@
-"""A table of measured latencies. `docs/formats.md` describes it."""
+"""A table of measured latencies. `docs/targets.md` describes it."""
 
 import csv
 import io

@@ -1,4 +1,4 @@
-"""The machine that cost functions take their rates from."""
+"""The machine, whose rates price the `Work` that cost functions count."""
 
 from typing import NamedTuple
 

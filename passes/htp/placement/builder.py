@@ -16,6 +16,7 @@ from qcompiler.runtime.program import (
     Transfer,
     Unit,
 )
+from qcompiler.runtime.timing.clock import Clock
 
 
 class Placed(NamedTuple):
@@ -38,7 +39,7 @@ class ProgramBuilder:
         """For each buffer, the tasks that used its memory before."""
         self._ends: list[float] = []
         """When each task ends, with the synchronization latency."""
-        self._queues: dict[object, float] = {}
+        self._clock = Clock(machine)
 
     def format(self, value: Value) -> int:
         return self.formats.setdefault((value.definition, value.layout), len(self.formats))
@@ -69,14 +70,13 @@ class ProgramBuilder:
     def add_task(
         self, task: Launch | Transfer, reads: Iterable[int], writes: Iterable[int]
     ) -> None:
-        index, queue = len(self.tasks), _queue(task.unit, task.purpose)
-        start = max([self._queues.get(queue, 0.0), *map(self._ends.__getitem__, task.waits)])
-        self._ends.append(start + task.cycles + self.machine.sync_cycles)
-        is_narrow = isinstance(task, Launch) and task.unit == Unit.HVX and task.slices == 1
-        share = 1 / self.machine.hvx_threads if is_narrow else 1
-        # The scheduler may fill a core's stalls with later tasks, so only its work counts.
-        begun = start if task.unit == Unit.DMA else self._queues.get(queue, 0.0)
-        self._queues[queue] = begun + task.cycles * share
+        index, ready = len(self.tasks), max(map(self._ends.__getitem__, task.waits), default=0.0)
+        end = ready + task.cycles
+        # The order is not set yet, so err on the early side: the scheduler lets loads pass the
+        # writes that wait for a kernel, and may fill a core's stalls with later tasks.
+        if task.purpose not in (Purpose.SPILL, Purpose.STORE):
+            end = max(end, self._clock.run(task, ready * (task.unit == Unit.DMA), task.cycles))
+        self._ends.append(end + self.machine.sync_cycles)
         self.tasks.append(task)
         for buffer in reads:
             self._users[buffer].append(index)
@@ -84,10 +84,10 @@ class ProgramBuilder:
             self._users[buffer].append(index)
             self._writers[buffer].append(index)
 
-    def earliest_start(self, unit: Unit, purpose: Purpose, reads: Iterable[int]) -> float:
+    def earliest_start(self, unit: Unit, reads: Iterable[int]) -> float:
         """Guess when a task could start if memory were no object, erring on the early side."""
         ready = [self._ends[task] for buffer in reads for task in self._writers[buffer]]
-        start = max([self._queues.get(_queue(unit, purpose), 0.0), *ready])
+        start = max([self._clock.free[unit][0], *ready])
         return max(start - self.machine.sync_cycles, 0.0)
 
     def done_at(self, buffer: int) -> float:
@@ -95,8 +95,3 @@ class ProgramBuilder:
 
     def stored_formats(self) -> list[Format]:
         return [Format.of(*key) for key in self.formats]
-
-
-def _queue(unit: Unit, purpose: Purpose) -> object:
-    """The scheduler lets loads pass the writes that wait for a kernel, so they queue apart."""
-    return "out" if purpose in (Purpose.SPILL, Purpose.STORE) else unit

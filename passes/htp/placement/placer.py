@@ -98,7 +98,7 @@ class _Placer:
         ):
             if self._may_overwrite(step, reads, writes):
                 residence.reuse_in_place(reads[0], fresh.pop(0))
-            at = self._builder.earliest_start(step.unit, Purpose.COMPUTE, map(_buffer, reads))
+            at = self._builder.earliest_start(step.unit, map(_buffer, reads))
             if residence.reserve(fresh, pinned, at):
                 return
         residence.repack(fresh, [tile for tile in reads if tile.pages], sources)

@@ -36,7 +36,7 @@ class Residence:
     def load(self, tile: Tile, pinned: Collection[Tile], sources: tuple[int, ...]) -> bool:
         """Bring a tile in from DDR, unless `pinned` tiles leave no room for it."""
         assert tile.backing is not None
-        at = self._builder.earliest_start(Unit.DMA, Purpose.LOAD, [tile.backing])
+        at = self._builder.earliest_start(Unit.DMA, [tile.backing])
         first = self._room(tile.pages, pinned, at, from_top=True)
         if first is not None:
             self._load_at(tile, first, sources)

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from qcompiler.ops.common import PARAMETER, require
 from qcompiler.ops.elementwise import BY_FUNCTION
-from qcompiler.ops.elementwise.functions import ADD
+from qcompiler.ops.elementwise.functions import ADD, MULTIPLY
 from qcompiler.ops.elementwise.into_layers import LAYER_INPUTS, Stages, fused_name
 from qcompiler.ops.pixels import LANES, matrix_products
 from qcompiler.qhpi import (
@@ -98,10 +98,15 @@ def _kernels(layer: Kernel) -> Iterator[Kernel]:
         return later
 
     def cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
-        """The activation is free. A residual is one more block of depth, with unit weights."""
+        """A scale is free, and a piecewise activation takes three more passes over the results.
+
+        A residual is one more block of depth, with unit weights.
+        """
         assert layer.cost
         work, result = layer.cost(handle, inputs[:LAYER_INPUTS]), handle.outputs[0]
         assert isinstance(work, Work)
+        if Stages.decode(inputs[LAYER_INPUTS].read()).activation not in (None, MULTIPLY):
+            work += Work(hmx_output_bytes=3 * work.hmx_output_bytes)
         if len(inputs) == LAYER_INPUTS + 3:
             return work
         return work + matrix_products(result, math.prod(result.padded_shape) * LANES)
