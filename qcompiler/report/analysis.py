@@ -88,7 +88,7 @@ class Part:
                 stored = buffers[task.source].format
                 box = math.prod(task.extent) * formats[stored].type.size
                 ends = sum(buffers[end].memory != Memory.TCM for end in (task.source, task.target))
-                return ends * (box if task.extent else sizes[stored])
+                return ends * (box if task.extent else max(sizes[stored], int(task.work.ddr_bytes)))
             read = [(view.pieces[0].buffer, view.format) for view in task.inputs if view.pieces]
             return sum(map(once, task.outputs)) + sum(
                 once(buffer) if self.is_constant(buffer) else sizes[stored]

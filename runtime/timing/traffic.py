@@ -73,7 +73,7 @@ def _moved_bytes(program: Program) -> tuple[Counter[Memory], Counter[Memory]]:
     for task in program.tasks:
         if isinstance(task, Transfer):
             source = buffers[task.source]
-            size = sizes[source.format]
+            size = max(sizes[source.format], int(task.work.ddr_bytes))  # Weights are whole pages.
             if task.extent:
                 size = math.prod(task.extent) * program.formats[source.format].type.size
             read[source.memory] += size

@@ -151,7 +151,9 @@ class Residence:
         self, purpose: Purpose, tile: Tile, source: int, target: int, sources: tuple[int, ...]
     ) -> None:
         builder = self._builder
-        work, waits = transfer_work(tile.nbytes), builder.waits([source], [target])
+        # Weights arrive in whole pages, which is how Qualcomm's compiler counts its reads too.
+        size = tile.pages * TCM_PAGE_BYTES if tile.value.op.kind == CONSTANT else tile.nbytes
+        work, waits = transfer_work(size), builder.waits([source], [target])
         cycles = transfer_cycles(work, builder.machine)
         task = Transfer(purpose, Unit.DMA, cycles, waits, sources, source, target, work=work)
         builder.add_task(task, [source], [target])
