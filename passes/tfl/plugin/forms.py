@@ -36,9 +36,8 @@ _FORMS = {
     "GELU SQRT": "float:5 8-bit:4 int16:4",
     "L2_POOL_2D": "",
     "LEAKY_RELU": "float32:5 8-bit:5 int16:5",
-    "LOGICAL_AND": "bool:4 uint8:4",
+    "LOGICAL_AND LOGICAL_NOT": "bool:4 uint8:4",
     "LOGICAL_OR": "bool:4 8-bit:4",
-    "LOGICAL_NOT": "bool:4",
     "MAXIMUM": "float:4 8-bit:5 int16:5 int32:5",
     "MINIMUM": "float:4 8-bit:5 int32:5",
     "MIRROR_PAD SQUARED_DIFFERENCE": "float:4 8-bit:5 int16:5",
@@ -51,7 +50,7 @@ _FORMS = {
     "RSQRT": "float:5 8-bit:5 int16:4",
     "SCATTER_ND": "float32:5 8-bit:5 int16:5 int32:5",
     "TILE": "float:5 8-bit:5 int32:4 bool:4",
-    "TRANSPOSE": "float:5 8-bit:5 int16:4 int32:4 bool:4",
+    "TRANSPOSE": "float:5 8-bit:5 int16:4 int32:4 bool:5",
     "odml.group_norm": "float:4 uint8:4",
     "odml.rms_norm": "float32:4 uint8:4 int16:4",
 }
@@ -68,16 +67,14 @@ MAX_RANKS: Mapping[str, Mapping[str, int]] = {
 }
 """By op, then by the kind of its data. The plugin has a builder for just these ops."""
 
+_COMMON_CASTS = ("float32", "int32", "uint32", "bool", "int8", "uint8", "plain uint8")
 CASTS: Mapping[str, tuple[str, ...]] = {
-    "float32": ("float32", "float16", "int32", "uint32", "bool", "int8", "uint8", "plain uint8"),
+    **dict.fromkeys(["int8", "uint8"], _COMMON_CASTS),
+    **dict.fromkeys(["float32", "bool", "plain uint8"], (*_COMMON_CASTS, "float16")),
     "float16": ("float32", "float16", "int32"),
-    "int32": ("float32", "int32", "int64", "bool", "int8", "uint8", "plain uint8"),
-    "uint32": ("float32", "int32"),
-    "int64": ("int32",),
-    "bool": ("float32", "float16", "int32", "bool", "int8", "uint8", "plain uint8"),
-    "int8": ("float32", "int32", "bool", "int8", "uint8"),
-    "uint8": ("float32", "int32", "int8"),
-    "plain uint8": ("float32", "float16", "int32", "bool", "int8", "uint8", "plain uint8"),
+    "int32": (*_COMMON_CASTS, "float16", "int64"),
+    "uint32": (*_COMMON_CASTS, "int64"),
+    "int64": ("int32", "uint32"),
     "plain int16": ("int32",),
 }
 """What CAST may make of each kind."""

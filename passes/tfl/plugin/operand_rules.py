@@ -120,7 +120,7 @@ def _dynamic_range(node: Node, _: Support) -> str | None:
 def _int64(node: Node, _: Support) -> str | None:
     indices = map(node.input, INDICES.get(node.op, ()))
     tensors = (data_of(node), *indices, *node.outputs)
-    if node.op == "CAST" and {tensor.type for tensor in tensors} == {"INT32", "INT64"}:
+    if node.op == "CAST" and {tensor.type for tensor in tensors} & {"INT32", "UINT32"}:
         return None
     return next((type_text(tensor) for tensor in tensors if tensor.type == "INT64"), None)
 
