@@ -98,8 +98,13 @@ def obstacles_by_rule(summary: Figures) -> Iterable[list[Obstacle]]:
     return groups.values()
 
 
+def abridged(offense: str) -> str:
+    """PyTorch's exports name a tensor by the paths of all its modules. The end tells most."""
+    return re.sub(r"\('[^']{4,}([^']{48})'\)", r"('...\1')", offense)
+
+
 def obstacle_text(obstacle: Obstacle) -> str:
-    return f"subgraph {obstacle.subgraph}: " * bool(obstacle.subgraph) + obstacle.offense
+    return f"subgraph {obstacle.subgraph}: " * bool(obstacle.subgraph) + abridged(obstacle.offense)
 
 
 def runtime_text(summary: Figures) -> str:
@@ -117,7 +122,7 @@ def _obstacles(summary: Figures) -> Iterator[str]:
 
 def unmodelled_text(summary: Figures) -> str:
     first, count = summary.unmodelled[0], counted(len(summary.unmodelled), "delegated node")
-    return f"{count}, run and timed here on the CPU (node {first.node}: {first.offense})"
+    return f"{count}, run and timed here on the CPU (node {first.node}: {abridged(first.offense)})"
 
 
 def package_texts(summary: Figures) -> Iterator[str]:
@@ -163,6 +168,6 @@ def _blockers(summary: Figures) -> Iterator[str]:
         first = fallbacks[blocker.nodes[0]]
         yield f"    {first.requirement} {first.remedy}"
         for node in blocker.nodes[:_MOST_NODES]:
-            yield f"    node {node}: {fallbacks[node].offense}"
+            yield f"    node {node}: {abridged(fallbacks[node].offense)}"
         if rest := blocker.nodes[_MOST_NODES:]:
             yield f"    and {len(rest)} more"

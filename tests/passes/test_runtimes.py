@@ -154,6 +154,14 @@ def test_an_obstacle_heads_the_summary_fails_strict_and_still_runs():
     assert not qc.compile(model, runtime="qnn").summary.obstacles
 
 
+def test_a_long_name_is_abridged_in_the_text_alone():
+    m, name = ModelBuilder(), "module/" * 30 + "conv"
+    y = m.op("NEG", [m.input((4,), "int64", name=name)], m.tensor((4,), "int64"))
+    summary = qc.compile(m.build([y])).summary
+    assert name in summary.fallbacks[0].offense
+    assert f"('...{name[-48:]}') is int64" in str(summary)
+
+
 def named(m, first, second):
     return m.op("TANH", [m.input((1, 4), name=first)], m.tensor((1, 4), name=second))
 
