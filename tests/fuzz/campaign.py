@@ -33,8 +33,9 @@ CPU_SECONDS = 300
 MOST_ELEMENTS = 1 << 22
 """Damage may leave a valid model with far larger tensors. It is compiled, and not run."""
 _OPTIONS = (
-    *[{}] * 4,
-    *[{"vtcm_mb": 1 / 16}] * 2,
+    {},  # Many seeds store no shapes for their results, which litert leaves to the CPU.
+    *[{"runtime": "qnn"}] * 3,
+    *[{"runtime": "qnn", "vtcm_mb": 1 / 16}] * 2,
     {"target": "sm8250"},
     {"target": "gpu", "precision": "fp32"},
 )
