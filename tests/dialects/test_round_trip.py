@@ -52,7 +52,7 @@ def test_every_dump_compiles_to_the_same_blob(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_every_dump_of_a_shared_model_compiles_to_the_same_blob(name, tmp_path):
-    options = {"runtime": "qnn", "input_shapes": input_shapes(name)}
+    options = {"input_shapes": input_shapes(name)}
     assert_dumps_compile_to_the_same_blob(model_path(name), tmp_path, **options)
 
 
