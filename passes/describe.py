@@ -22,12 +22,14 @@ def describe_graph(
     programs: Sequence[tuple[Mapping[str, Any], Program]],
 ) -> Graph:
     """`folded` has the same tensors as `original`, and its composites opened."""
-    turns = sorted({epoch for epoch in verdicts.epochs.values() if epoch % 2})
-    numbers = {epoch: number for number, epoch in enumerate(turns)}
-    members: list[list[int]] = [[] for _ in turns]
-    for index, epoch in verdicts.epochs.items():
-        if epoch in numbers:
-            members[numbers[epoch]].append(index)
+    on_npu = sorted(
+        {partition_id for partition_id in verdicts.partitions.values() if partition_id % 2}
+    )
+    numbers = {partition_id: number for number, partition_id in enumerate(on_npu)}
+    members: list[list[int]] = [[] for _ in on_npu]
+    for index, partition_id in verdicts.partitions.items():
+        if partition_id in numbers:
+            members[numbers[partition_id]].append(index)
     partitions = [
         _partition(members[edges["partition"]], edges, program)
         for edges, program in programs
@@ -49,7 +51,7 @@ def describe_graph(
             _indices(node.outputs),
             macs[node.index],
             constant_bytes[node.index],
-            numbers.get(verdicts.epochs[node.index]),
+            numbers.get(verdicts.partitions[node.index]),
             verdicts.refusals.get(node.index),
             inexact.get(node.index),
             node.index not in computed,

@@ -22,12 +22,10 @@ from qcompiler.errors import (
 )
 from qcompiler.passes.htp.emit import Emitter
 from qcompiler.passes.htp.placement.builder import Placed
-from qcompiler.passes.htp.program_ir import programs
 from qcompiler.passes.htp.search import Strategy, search
 from qcompiler.passes.htp.stages import ValidatePass
 from qcompiler.passes.htp.validate import validate
 from qcompiler.passes.lowering.lower import LowerPass, lowered_graphs
-from qcompiler.passes.qhpi.graph.ir import graphs
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
@@ -143,6 +141,8 @@ class Pipeline:
     def _lower(self, module: ModuleOp) -> list[Graph]:
         """Run the passes on whole ops. They write the IR only if someone looks."""
         if self._is_watched((*_ON_WHOLE_OPS, *_ON_TILES)):
+            from qcompiler.passes.qhpi.graph.ir import graphs
+
             for stage in _ON_WHOLE_OPS:
                 self._apply(stage, module)
             return [graph for _, graph in graphs(module)]
@@ -167,6 +167,8 @@ class Pipeline:
         if self.settings.failures != failures:
             return None
         if self._is_watched(_ON_TILES):
+            from qcompiler.passes.htp.program_ir import programs
+
             for position, stage in enumerate(Strategy()):
                 with self._timer(stage.name):
                     _apply_to_each(module, [strategy[position] for _, strategy, _ in found])

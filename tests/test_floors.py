@@ -88,3 +88,11 @@ def test_a_blob_loads_and_runs_without_xdsl_or_litert(tmp_path):
 def test_help_imports_nothing_heavy():
     code = "from qcompiler.cli.main import main\ntry: main(['--help'])\nexcept SystemExit: pass"
     assert not modules_after(code) & {"xdsl", "ai_edge_litert", "numpy"}
+
+
+def test_a_compile_that_nobody_watches_defines_no_lower_dialect():
+    model = str(ROOT / "examples" / "shapes_int8.tflite")
+    modules_after(
+        f"import qcompiler\nqcompiler.compile({model!r})\n"
+        "assert not {'qcompiler.dialects.qhpi', 'qcompiler.dialects.htp'} & {*sys.modules}"
+    )

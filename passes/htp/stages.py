@@ -1,4 +1,4 @@
-"""The passes that make, order and check `htp` programs."""
+"""The passes that make, order and check `htp` programs. They import the dialect only when run."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,10 @@ from xdsl.dialects.builtin import IntegerAttr, ModuleOp, i64
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
-from qcompiler.dialects import htp
 from qcompiler.passes.htp.placement.placer import place
 from qcompiler.passes.htp.placement.steps import steps_of
-from qcompiler.passes.htp.program_ir import programs, write_program
 from qcompiler.passes.htp.schedule import schedule
 from qcompiler.passes.htp.validate import validate
-from qcompiler.passes.qhpi.graph.ir import graphs
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,9 @@ class PlacePass(ModulePass):
     """Where TCM overflows, the share to keep free for prefetches, by sending tiles out early."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from qcompiler.passes.htp.program_ir import write_program
+        from qcompiler.passes.qhpi.graph.ir import graphs
+
         for graph_op, graph in graphs(op):
             placed = place(graph, steps_of(graph), self.headroom)
             Rewriter.replace_op(graph_op, write_program(placed, graph))
@@ -41,6 +41,9 @@ class SchedulePass(ModulePass):
     """Rank ready tasks by their longest path to the end, rather than as they stand."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from qcompiler.dialects import htp
+        from qcompiler.passes.htp.program_ir import programs
+
         for program_op, placed in programs(op):
             tasks = [task for task in program_op.body.ops if isinstance(task, htp.TaskOp)]
             program, _ = schedule(placed.program, self.by_path)
@@ -53,5 +56,7 @@ class ValidatePass(ModulePass):
     name = "htp-validate"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from qcompiler.passes.htp.program_ir import programs
+
         for _, placed in programs(op):
             validate(placed.program)

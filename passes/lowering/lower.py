@@ -26,13 +26,12 @@ from qcompiler.passes.lowering.dilation import DilateConvolution
 from qcompiler.passes.lowering.norms import Norm, norms
 from qcompiler.passes.lowering.rules import lstm_state
 from qcompiler.passes.lowering.spelled_norms import SpelledNorm, spelled_norms
-from qcompiler.passes.qhpi.graph.ir import write_graph
 from qcompiler.passes.qhpi.graph.model import Callback, Graph
 from qcompiler.passes.qhpi.graph.nodes import ERROR, RETURN, Node, Value
 from qcompiler.passes.qhpi.graph.provenance import Sources, merged
 from qcompiler.passes.qhpi.rewrite import taken_by_plugins
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.partition import Cut, cuts
+from qcompiler.passes.tfl.partition import NpuPartition, npu_partitions
 from qcompiler.passes.tfl.regions import read_verdicts
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
@@ -49,6 +48,8 @@ class LowerPass(ModulePass):
     name = "tfl-lower"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
+        from qcompiler.passes.qhpi.graph.ir import write_graph
+
         graphs = list(map(write_graph, lowered_graphs(op)))
         for old in [old for old in op.ops if isinstance(old, TflOp)]:
             op.body.block.detach_op(old)
@@ -64,7 +65,7 @@ def lowered_graphs(module: ModuleOp) -> Iterator[Graph]:
         view = View(subgraph_op, positions, numbers_new=False)
         ops = {node: own for own, node in view.nodes.items()}
         claimed = [(n.index, why_declined(n, registry)) for n in ops if registry.claims]
-        for number, part in enumerate(cuts(view.opened, read_verdicts(view).epochs)):
+        for number, part in enumerate(npu_partitions(view.opened, read_verdicts(view).partitions)):
             edges = {
                 "subgraph": view.opened.index,
                 "partition": number,
@@ -78,9 +79,9 @@ def lowered_graphs(module: ModuleOp) -> Iterator[Graph]:
             yield _lower(part, graph, ops, dilated)
 
 
-def _results(cut: Cut) -> list[records.Tensor]:
+def _results(part: NpuPartition) -> list[records.Tensor]:
     """The new values of variables follow the outputs."""
-    return [*cut.outputs, *(tensor for tensor in cut.inputs if tensor.is_variable)]
+    return [*part.outputs, *(tensor for tensor in part.inputs if tensor.is_variable)]
 
 
 def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
@@ -97,7 +98,7 @@ def _is_batch_to_space(op: Operation) -> bool:
 
 
 def _lower(
-    cut: Cut,
+    part: NpuPartition,
     graph: Graph,
     ops: Mapping[records.Node, Operation],
     dilated: set[object],
@@ -107,14 +108,14 @@ def _lower(
     graph.callback = Callback(DEFAULT_PACKAGE, "lowering", may_build=True)
     is_wide = graph.settings.precision == "fp32"
     builder = Builder(graph.sink, ElementType.FLOAT32 if is_wide else ElementType.FLOAT16)
-    reads = Counter(tensor for node in cut.nodes for tensor in node.present_inputs)
-    builder.caches = {*cut.outputs, *(tensor for tensor in cut.inputs if reads[tensor] == 1)}
-    for tensor in cut.inputs:
+    reads = Counter(tensor for node in part.nodes for tensor in node.present_inputs)
+    builder.caches = {*part.outputs, *(tensor for tensor in part.inputs if reads[tensor] == 1)}
+    for tensor in part.inputs:
         builder.bind(tensor, graph.add_input(edge_definition(tensor), value_name(tensor.name)))
-    layers, spelled = _norms(cut, graph, ops) if fuses else ({}, {})
-    sources = {node: _sources(node, ops[node]) for node in cut.nodes}
+    layers, spelled = _norms(part, graph, ops) if fuses else ({}, {})
+    sources = {node: _sources(node, ops[node]) for node in part.nodes}
     by_index = {node.index: own for node, own in sources.items()}
-    for node in cut.nodes:
+    for node in part.nodes:
         graph.sources = sources[node]
         if ops[node] in dilated:
             graph.note(graph.sources, "lowering", "part of a dilated convolution")
@@ -131,10 +132,10 @@ def _lower(
         elif norm := layers[node]:
             graph.note(graph.sources, "lowering", f"its body is one {norm.op}")
             _bind(node, norm.lower(builder), builder, graph)
-    producers = {t: sources[node] for node in cut.nodes for t in lstm_state(node)}
-    producers |= {tensor: sources[node] for node in cut.nodes for tensor in node.outputs}
+    producers = {t: sources[node] for node in part.nodes for t in lstm_state(node)}
+    producers |= {tensor: sources[node] for node in part.nodes for tensor in node.outputs}
     outputs = []
-    for tensor in _results(cut):
+    for tensor in _results(part):
         graph.sources = producers[tensor]
         outputs.append(cast(Value, builder.at_edge(tensor)))
     graph.callback = None
@@ -150,7 +151,7 @@ def _sources(node: records.Node, op: Operation) -> Sources:
 
 
 def _norms(
-    cut: Cut, graph: Graph, ops: Mapping[records.Node, Operation]
+    part: NpuPartition, graph: Graph, ops: Mapping[records.Node, Operation]
 ) -> tuple[dict[records.Node, Norm | None], dict[records.Node, SpelledNorm]]:
     """Packages go first, so a trial without these fusions finds the nodes to leave to them."""
 
@@ -158,11 +159,11 @@ def _norms(
         layers = norms(nodes)
         return layers, spelled_norms([node for node in nodes if node not in layers])
 
-    found, registry = among(cut.nodes), graph.registry
+    found, registry = among(part.nodes), graph.registry
     if any(found) and (registry.patterns or registry.claims):
         trial = Graph(graph.settings, registry, graph.edges)
-        taken = taken_by_plugins(_lower(cut, trial, ops, set(), fuses=False))
-        return among([node for node in cut.nodes if node.index not in taken])
+        taken = taken_by_plugins(_lower(part, trial, ops, set(), fuses=False))
+        return among([node for node in part.nodes if node.index not in taken])
     return found
 
 

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from qcompiler.passes.qhpi.conversions import CAST, cancel_casts, convert_for_kernels
 from qcompiler.passes.qhpi.graph.callbacks import build, check_results, failure
-from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import Node, Value, walk
+from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.graph.provenance import merged
 from qcompiler.passes.qhpi.tiling.grid import Resolver
 from qcompiler.qhpi.package import Pattern

@@ -1,6 +1,7 @@
 """Decides where each node runs, in as few partitions as dependencies allow.
 
-The CPU and the NPU take turns, called epochs, and each node goes into the first that it can.
+Partitions are numbered in the order in which they run: the even ones are the CPU's, and the odd
+ones the NPU's. Each node goes into the first that it can.
 """
 
 from collections import Counter, defaultdict
@@ -18,14 +19,14 @@ from qcompiler.tflite.records import Node, Subgraph, Tensor
 class Verdicts(NamedTuple):
     """Both are by node index."""
 
-    epochs: dict[int, int]
+    partitions: dict[int, int]
     refusals: dict[int, Refusal]
 
 
-class Cut(NamedTuple):
+class NpuPartition(NamedTuple):
     """The nodes of one partition, and the tensors at its edges."""
 
-    epoch: int
+    partition_id: int
     nodes: list[Node]
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -52,33 +53,33 @@ def partition(
         if found := judge(subgraph.index, node, settings, registry, refused.get(node.index)):
             refusals.setdefault(node.index, found)
     keeps_order = settings.runtime == "litert"
-    draw = _in_file_order if keeps_order else _epochs
-    epochs = draw(subgraph, units, refusals)
-    sizes = Counter(epoch for epoch in epochs.values() if epoch % 2)
+    draw = _in_file_order if keeps_order else _earliest
+    partitions = draw(subgraph, units, refusals)
+    sizes = Counter(partition_id for partition_id in partitions.values() if partition_id % 2)
     if 0 < settings.max_partitions < len(sizes):
         kept = dict(sizes.most_common(settings.max_partitions))
-        for index, epoch in epochs.items():
+        for index, partition_id in partitions.items():
             may_move = not keeps_order and all(map(is_folded, units[index]))
-            if epoch % 2 and epoch not in kept and not may_move:
+            if partition_id % 2 and partition_id not in kept and not may_move:
                 refusals[index] = refusal("max-partitions", f"there are {len(sizes)} partitions")
-        epochs = draw(subgraph, units, refusals)
-    return Verdicts(epochs, refusals)
+        partitions = draw(subgraph, units, refusals)
+    return Verdicts(partitions, refusals)
 
 
 def _in_file_order(
     _: Subgraph, units: dict[int, list[Node]], refusals: dict[int, Refusal]
 ) -> dict[int, int]:
-    """Return each node's epoch as LiteRT does, which moves no node past another."""
-    epochs, epoch = {}, 0
+    """Return each node's partition as LiteRT does, which moves no node past another."""
+    partitions, partition_id = {}, 0
     for index in units:
-        epochs[index] = epoch = epoch + (epoch % 2 == (index in refusals))
-    return epochs
+        partitions[index] = partition_id = partition_id + (partition_id % 2 == (index in refusals))
+    return partitions
 
 
-def _epochs(
+def _earliest(
     subgraph: Subgraph, units: dict[int, list[Node]], refusals: dict[int, Refusal]
 ) -> dict[int, int]:
-    """Return each node's epoch, and refuse the folded nodes that the CPU needs."""
+    """Return each node's partition, and refuse the folded nodes that the CPU needs."""
     readers: dict[Tensor, list[int]] = defaultdict(list)
     for node in subgraph.nodes:
         for tensor in node.present_inputs:
@@ -96,7 +97,7 @@ def _epochs(
         elif not has_partition or any(t.type not in ELEMENT_TYPES or 0 in t.shape for t in results):
             refusals.setdefault(index, refusal("feeds-cpu", "no partition can give its result"))
 
-    epochs: dict[int, int] = {}
+    partitions: dict[int, int] = {}
     ready: dict[Tensor, int] = {}
     last_effect = 0
     for index, nodes in units.items():
@@ -104,17 +105,19 @@ def _epochs(
         if on_npu and index in folded:
             continue
         needs = (t for n in nodes for t in n.present_inputs if not (t.is_constant and on_npu))
-        epoch = max((ready.get(tensor, 0) for tensor in needs), default=0)
+        partition_id = max((ready.get(tensor, 0) for tensor in needs), default=0)
         has_effects = any(map(_has_effects, nodes))
-        epoch = max(epoch, last_effect if has_effects else 0)
-        epochs[index] = epoch = epoch + (epoch % 2 != on_npu)
-        last_effect = epoch if has_effects else last_effect
-        ready.update((tensor, epoch) for node in nodes for tensor in node.outputs)
-    first = min((epoch for epoch in epochs.values() if epoch % 2), default=1)
+        partition_id = max(partition_id, last_effect if has_effects else 0)
+        partitions[index] = partition_id = partition_id + (partition_id % 2 != on_npu)
+        last_effect = partition_id if has_effects else last_effect
+        ready.update((tensor, partition_id) for node in nodes for tensor in node.outputs)
+    first = min(
+        (partition_id for partition_id in partitions.values() if partition_id % 2), default=1
+    )
     for index, consumers in folded.items():
-        if index not in epochs:
-            epochs[index] = min((epochs.get(c, first) for c in consumers), default=first)
-    return dict(sorted(epochs.items()))
+        if index not in partitions:
+            partitions[index] = min((partitions.get(c, first) for c in consumers), default=first)
+    return dict(sorted(partitions.items()))
 
 
 def _has_effects(node: Node) -> bool:
@@ -127,29 +130,31 @@ def _has_effects(node: Node) -> bool:
     )
 
 
-def cuts(subgraph: Subgraph, epochs: dict[int, int]) -> Sequence[Cut]:
+def npu_partitions(subgraph: Subgraph, partitions: dict[int, int]) -> Sequence[NpuPartition]:
     """Return the partitions, in the order in which they run."""
     members: dict[int, list[Node]] = defaultdict(list)
     made_in: dict[Tensor, int] = {}
     leaving, shared = set(subgraph.outputs), set()
     for node in subgraph.nodes:
-        epoch = epochs[node.index]
-        members[epoch].append(node)
-        made_in.update((tensor, epoch) for tensor in node.outputs)
-        foreign = [tensor for tensor in node.present_inputs if made_in.get(tensor) != epoch]
+        partition_id = partitions[node.index]
+        members[partition_id].append(node)
+        made_in.update((tensor, partition_id) for tensor in node.outputs)
+        foreign = [tensor for tensor in node.present_inputs if made_in.get(tensor) != partition_id]
         shared.update(foreign)
-        if epoch % 2 == 0:
+        if partition_id % 2 == 0:
             leaving.update(foreign)
         elif not is_folded(node):  # Another partition keeps its own copy of a constant.
             leaving.update(tensor for tensor in foreign if not tensor.is_constant)
     found = []
-    for epoch, nodes in sorted(members.items()):
-        if epoch % 2:
+    for partition_id, nodes in sorted(members.items()):
+        if partition_id % 2:
             needs = (tensor for node in nodes if not is_folded(node) for tensor in _computed(node))
-            inputs = [tensor for tensor in dict.fromkeys(needs) if made_in.get(tensor) != epoch]
+            inputs = [
+                tensor for tensor in dict.fromkeys(needs) if made_in.get(tensor) != partition_id
+            ]
             made = [tensor for node in nodes for tensor in node.outputs]
             outputs = [t for t in made if t in leaving] or [t for t in made if t in shared]
-            found.append(Cut(epoch, nodes, inputs, outputs))
+            found.append(NpuPartition(partition_id, nodes, inputs, outputs))
     return found
 
 

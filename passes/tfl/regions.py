@@ -46,27 +46,29 @@ class PartitionPass(ModulePass):
         dissolve_partitions(op)
         for view in entry_views(op):
             view.write_numbers()
-            epochs, refusals = partition(view.opened, settings, registry, _refusals(view))
+            partitions, refusals = partition(view.opened, settings, registry, _refusals(view))
             groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
             for index, node in enumerate(view.ops):
                 node.refusal = structs.asdict(refusals[index]) if index in refusals else None
-                groups[epochs[index]].append(node)
+                groups[partitions[index]].append(node)
             _arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
 
 
 def read_verdicts(view: View) -> Verdicts:
-    epochs, epoch = dict[int, int](), 0
+    partitions, partition_id = dict[int, int](), 0
     for op in view.op.block.ops:
         if isinstance(op, tfl.PartitionOp):
             members = (own for own in op.regions[0].block.ops if isinstance(own, tfl.NodeOp))
-            epochs |= {view.nodes[own].index: epoch + 1 for own in members}
-            epoch += 2
+            partitions |= {view.nodes[own].index: partition_id + 1 for own in members}
+            partition_id += 2
         elif isinstance(op, tfl.NodeOp):
             if not op.refusal:
                 raise OptionError(f"{locate(op)} has no place yet: run tfl-partition first")
-            epochs[view.nodes[op].index] = epoch
-    on_cpu = {index: found for index, found in _refusals(view).items() if epochs[index] % 2 == 0}
-    return Verdicts(dict(sorted(epochs.items())), on_cpu)
+            partitions[view.nodes[op].index] = partition_id
+    on_cpu = {
+        index: found for index, found in _refusals(view).items() if partitions[index] % 2 == 0
+    }
+    return Verdicts(dict(sorted(partitions.items())), on_cpu)
 
 
 def keep_placement(module: ModuleOp) -> None:

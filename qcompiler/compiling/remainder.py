@@ -30,12 +30,12 @@ def write_remainder(compiled: Compiled, graphs: Sequence[Graph]) -> bytes:
 
 
 def _with_partitions(subgraph: Subgraph, graph: Graph, verdicts: Verdicts) -> Subgraph:
-    steps = [(verdicts.epochs[at], subgraph.nodes[at]) for at in sorted(verdicts.refusals)]
+    steps = [(verdicts.partitions[at], subgraph.nodes[at]) for at in sorted(verdicts.refusals)]
     for number, partition in enumerate(graph.partitions):
         inputs, outputs = (
             tuple(subgraph.tensors[at] for at in side)
             for side in (partition.inputs, partition.outputs)
         )
         node = Node(-1, partition_name(graph.index, number), inputs, outputs, is_custom=True)
-        steps.append((verdicts.epochs[partition.nodes[0]], node))
+        steps.append((verdicts.partitions[partition.nodes[0]], node))
     return replace(subgraph, nodes=[node for _, node in sorted(steps, key=lambda step: step[0])])

@@ -35,14 +35,14 @@ def judge_model(model: ModelSource | ModuleOp, options: CompileOptions) -> Judge
         stage.apply(Context(), module)
     found = Judgement({}, {}, obstacles_of(module))
     for view in entry_views(module):
-        epochs, refusals = read_verdicts(view)
+        ids, refusals = read_verdicts(view)
         on_cpu = {node: refusal for node, refusal in refusals.items() if refusal.is_real}
         if options.chosen_runtime == "litert":  # An unmodelled node does not end a partition.
-            groups = groupby(epochs, on_cpu.__contains__)
+            groups = groupby(ids, on_cpu.__contains__)
             partitions = [list(nodes) for stays, nodes in groups if not stays]
         else:
-            order = groupby(sorted(epochs, key=epochs.__getitem__), epochs.__getitem__)
-            partitions = [list(nodes) for epoch, nodes in order if epoch % 2]
+            order = groupby(sorted(ids, key=ids.__getitem__), ids.__getitem__)
+            partitions = [list(nodes) for partition_id, nodes in order if partition_id % 2]
         found.refusals[view.subgraph.index] = on_cpu
         found.partitions[view.subgraph.index] = partitions
     return found

@@ -1,14 +1,9 @@
 """Reading a `qhpi.graph` into a working copy of plain objects, and writing it back."""
 
-from abc import abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, ModuleOp, StringAttr, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
-from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
 
 from qcompiler.dialects import qhpi
 from qcompiler.dialects.attributes import (
@@ -38,19 +33,6 @@ _OPS: dict[str, type[Operation]] = {
     kinds.RETURN: qhpi.ReturnOp,
 }
 _KINDS = {op: kind for kind, op in _OPS.items()}
-
-
-@dataclass(frozen=True)
-class GraphPass(ModulePass):
-    """A pass that works on each graph's working copy, and writes the IR once."""
-
-    @abstractmethod
-    def transform(self, graph: Graph) -> None: ...
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for graph_op, graph in graphs(op):
-            self.transform(graph)
-            Rewriter.replace_op(graph_op, write_graph(graph))
 
 
 def graphs(module: ModuleOp) -> Iterator[tuple[qhpi.GraphOp, Graph]]:

@@ -11,9 +11,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Origins, Value
+from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.kernels.matching import (
     Candidate,
     matches,

@@ -11,9 +11,9 @@ DMA moves only flat boxes, so a copy between DDR and a blocked layout stops over
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, COPY, SHAPE, VIEW, Box, Node, Value
+from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.kernels.matching import (
     matches,
     memory_for,

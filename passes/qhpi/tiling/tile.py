@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 from qcompiler.errors import OptionError
 from qcompiler.passes.qhpi.graph.callbacks import check_quantization, failure
-from qcompiler.passes.qhpi.graph.ir import GraphPass
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import RETURN, Node, Origins, Value
+from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.tiling.footprint import build_tile, new_ops
 from qcompiler.passes.qhpi.tiling.grid import Resolver, TileGrid
 from qcompiler.passes.qhpi.tiling.groups import choose_groups, is_by_channels
