@@ -41,7 +41,9 @@ def _offset_fields(data: memoryview, end: int) -> list[int]:
     """Return where each offset is stored, or nothing if this is no archive's end record."""
     if end + _END.size > len(data):
         return []
-    _, count, size, _, _ = _END.unpack_from(data, end)
+    _, count, size, _, comment = _END.unpack_from(data, end)
+    if not count and (size or end + _END.size + comment != len(data)):
+        return []
     fields, at = [], end - size
     for _ in range(count):
         if not 0 <= at <= end - _ENTRY.size:
@@ -51,4 +53,4 @@ def _offset_fields(data: memoryview, end: int) -> list[int]:
             return []
         fields.append(at + _ENTRY.size - _OFFSET.size)
         at += _ENTRY.size + sum(lengths)
-    return [*fields, end + 16] if fields else []
+    return [*fields, end + 16]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tflite
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers.number_types import Int32Flags
 from xdsl.context import Context
 from xdsl.transforms.dead_code_elimination import DeadCodeElimination
 
@@ -28,7 +29,10 @@ from tests.support.reports import EXAMPLE
 
 
 def listed(table, field):
-    return [getattr(table, field)(at) for at in range(getattr(table, f"{field}Length")())]
+    count = getattr(table, f"{field}Length")()
+    if count and hasattr(table, f"{field}AsNumpy"):
+        return getattr(table, f"{field}AsNumpy")().tolist()
+    return [getattr(table, field)(at) for at in range(count)]
 
 
 def contents(data):
@@ -56,11 +60,9 @@ def contents(data):
 
     def node(own):
         code = model.OperatorCodes(own.OpcodeIndex())
-        op = (
-            max(code.BuiltinCode(), code.DeprecatedBuiltinCode()),
-            code.CustomCode(),
-            code.Version(),
-        )
+        # The package's own BuiltinCode() takes the old field for every number below 127.
+        number = max(code._tab.GetSlot(10, 0, Int32Flags), code.DeprecatedBuiltinCode())
+        op = number, code.CustomCode(), code.Version()
         return op, [listed(own, f) for f in ("Inputs", "Outputs", "Intermediates", "CustomOptions")]
 
     def signature(own):
