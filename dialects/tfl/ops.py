@@ -384,8 +384,7 @@ def subgraph_named(op: Operation, symbol: str) -> SubgraphOp | None:
     """Find a subgraph in the module that holds an op."""
     module = op.get_toplevel_object()
     others = module.regions[0].block.ops if isinstance(module, Operation) and module.regions else ()
-    wanted = StringAttr(symbol)
-    named = (own for own in others if own.properties.get("sym_name") == wanted)
+    named = (own for own in others if getattr(own.properties.get("sym_name"), "data", 0) == symbol)
     return next((own for own in named if isinstance(own, SubgraphOp)), None)
 
 

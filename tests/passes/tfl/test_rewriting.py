@@ -96,6 +96,13 @@ def test_an_edited_module_exports_with_its_names_and_signature(pattern):
     assert len({tensor.name for tensor in graph.tensors} - {""}) == len(graph.tensors)
 
 
+def test_verify_takes_a_module():
+    tfl.rewrite(module := qc.import_model(model()), Erase())
+    assert [(layer.op, layer.status) for layer in qc.verify(module, [X]).layers] == [
+        ("ADD", "exact")
+    ]
+
+
 def test_an_op_that_a_pattern_puts_into_a_partition_is_judged_too():
     class Atan(RewritePattern):
         @op_type_rewrite_pattern
