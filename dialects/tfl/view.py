@@ -22,6 +22,7 @@ from qcompiler.dialects.tfl.types import NamesAttr, TensorType, description_of
 from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_TENSORS
 from qcompiler.tflite.constants import dequantize_lazily
+from qcompiler.tflite.digest import constants_digest, structure_digest
 from qcompiler.tflite.options import NOT_INLINED
 from qcompiler.tflite.records import Model, ModelSignature, Node, Subgraph, Tensor
 
@@ -252,23 +253,33 @@ def _signatures(
 
 
 def _outline(model: Model, views: list[View], positions: Mapping[str, int]) -> None:
-    """Make a subgraph of each inlined body. It replaces the one that it came from, where it can."""
-    callers = Counter(
-        at for own in model.subgraphs for node in own.nodes for at in node.called_subgraphs
-    )
-    callers.update(model.entries)
-    originals = [view.op for view in views]
-    pending = [(view, op) for view in views for op in view.ops if op.regions]
-    for view, op in pending:
-        node = view.nodes[op]
-        callee = node.options[_DECOMPOSITION]
-        body = View(originals[callee], positions, op.regions[0].block, folded=False)
-        if callers[callee] > 1:
-            body.subgraph.index = len(model.subgraphs)
-            node.options = {**node.options, _DECOMPOSITION: len(model.subgraphs)}
-        model.subgraphs[body.subgraph.index : body.subgraph.index + 1] = [body.subgraph]
-        callers[callee] = 2  # Its place is taken, or was never free.
-        pending += [(body, inner) for inner in body.ops if inner.regions]
+    """Make a subgraph of each inlined body. Those that are still alike share one.
+
+    The first takes the place of the subgraph that it came from, unless other nodes call that.
+    """
+    bodies: list[tuple[Node, View]] = []
+    for view in (every := list(views)):
+        for op in (op for op in view.ops if op.regions):
+            callee = views[view.nodes[op].options[_DECOMPOSITION]].op
+            every.append(View(callee, positions, op.regions[0].block, folded=False))
+            bodies.append((view.nodes[op], every[-1]))
+    copies = Counter(body.subgraph.index for _, body in bodies)
+    free = set(copies) - {*model.entries}
+    staying = [view for view in views if view.subgraph.index not in free] + every[len(views) :]
+    for view in staying if free else ():
+        calls = (view.nodes[op].called_subgraphs for op in view.ops if not op.regions)
+        called = free.intersection(itertools.chain(*calls))
+        free -= called
+        staying += [views[at] for at in called]
+    places: dict[object, int] = {}
+    for node, body in reversed(bodies):  # The digest of a body covers where those within it went.
+        own, origin = body.subgraph, body.subgraph.index
+        key = origin, copies[origin] > 1 and (structure_digest(own), constants_digest(own))
+        if key not in places:
+            places[key] = own.index = origin if origin in free else len(model.subgraphs)
+            model.subgraphs[own.index : own.index + 1] = [own]
+            free.discard(origin)
+        node.options = {**node.options, _DECOMPOSITION: places[key]}
 
 
 def source_order(block: Block) -> list[tfl.NodeOp]:

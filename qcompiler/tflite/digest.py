@@ -1,12 +1,12 @@
 """Digests of a subgraph, for cache keys. There are two, so that a miss can say what differed.
 
-They cover what the records hold, which is all that a compiled partition depends on. Options that
-`options.py` does not declare, and constants with no NumPy type, are not among that.
+They cover what a live interpreter tells too. A file has more, such as the scales of blocks.
 """
 
 import numpy as np
 import xxhash
 
+from qcompiler.tflite.constants import stored_bytes
 from qcompiler.tflite.records import Subgraph, Tensor
 
 
@@ -19,7 +19,7 @@ def structure_digest(subgraph: Subgraph) -> str:
         digest.update(repr((node.index, node.op, node.is_custom, wiring, options)).encode())
     digest.update(repr((_indices(subgraph.inputs), _indices(subgraph.outputs))).encode())
     for tensor in _used_tensors(subgraph):
-        roles = tensor.data is None, tensor.is_variable, tensor.is_dynamic
+        roles = not tensor.is_constant, tensor.is_variable, tensor.is_dynamic
         digest.update(repr((tensor.index, tensor.name, tensor.type, tensor.shape, roles)).encode())
         if quantization := tensor.quantization:
             digest.update(repr((quantization.axis, len(quantization.scales))).encode())
@@ -28,12 +28,14 @@ def structure_digest(subgraph: Subgraph) -> str:
 
 
 def constants_digest(subgraph: Subgraph) -> str:
-    """Digest the values of the constants in use."""
+    """Digest the values of the constants in use. Narrow ones stay packed."""
     digest = xxhash.xxh3_128()
     for tensor in _used_tensors(subgraph):
-        if tensor.data is not None:
-            digest.update(repr((tensor.index, tensor.data.nbytes)).encode())
-            digest.update(tensor.data.ravel().view(np.uint8).data)
+        if tensor.is_constant:
+            is_sparse = tensor.packed and tensor.packed.sparsity and tensor.data is not None
+            stored = tensor.values.ravel().view(np.uint8) if is_sparse else stored_bytes(tensor)
+            digest.update(repr((tensor.index, stored.size)).encode())
+            digest.update(stored.data)
     return digest.hexdigest()
 
 

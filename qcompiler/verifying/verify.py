@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
 from qcompiler.compiling.compiler import compile
 from qcompiler.compiling.origin import SourceModel
@@ -42,6 +42,10 @@ def verify(
     settings = {name: options.pop(name) for name in DATA_KEYS if name in options}
     if (data is None and settings) or not (data is None or inputs is None):
         raise OptionError("give either inputs, or data with its settings")
+    if hasattr(model, "regions"):  # A module, whose file LiteRT needs.
+        from qcompiler.compiling.modules import export_tflite
+
+        model = export_tflite(cast(Any, model))
     context = compile(model, **options)
 
     def check(given: Inputs | None) -> Verification:

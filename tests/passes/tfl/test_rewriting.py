@@ -115,9 +115,8 @@ def test_an_op_that_a_pattern_puts_into_a_partition_is_judged_too():
     np.testing.assert_allclose(context.run([X])[0], np.arctan(X + 1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("stage", ["import", "tfl-fold", "tfl-partition"])
-@pytest.mark.parametrize("skipped", [(), (0,)])
-def test_a_pattern_reaches_into_composites(stage, skipped):
+def twice():
+    """Two composites with the model as their one body."""
     m = ModelBuilder()
     body = m.subgraph()
     total = body.op("ADD", [body.input(X.shape), body.constant([1.0])], body.tensor(X.shape))
@@ -126,9 +125,24 @@ def test_a_pattern_reaches_into_composites(stage, skipped):
     y = m.input(X.shape)
     for _ in range(2):
         y = m.op("STABLEHLO_COMPOSITE", [y], m.tensor(X.shape), **options)
+    return m.build(y)
+
+
+@pytest.mark.parametrize("stage", ["import", "tfl-fold", "tfl-partition"])
+@pytest.mark.parametrize("skipped", [(), (0,)])
+def test_a_pattern_reaches_into_composites(stage, skipped):
     passes = {stage: [tfl.Patterns(Erase())]}
-    context = qc.compile(m.build(y), passes=passes, skip_nodes=skipped, runtime="qnn")
+    context = qc.compile(twice(), passes=passes, skip_nodes=skipped, runtime="qnn")
     np.testing.assert_equal(context.run([X])[0], X + 2)
+
+
+def test_inlined_bodies_share_a_subgraph_until_one_is_edited():
+    module = qc.compile(twice(), runtime="qnn").report.ir["tfl-fold"].module
+    assert len(read_model(qc.export_tflite(module)).subgraphs) == 2
+    next(op for op in module.walk() if isinstance(op, tfl.AddOp)).fused_activation_function = "RELU"
+    exported = qc.export_tflite(module)
+    assert len(read_model(exported).subgraphs) == 3
+    np.testing.assert_equal(run_oracle(exported, [X]).outputs[0], np.maximum(X + 1, 0) - 1)
 
 
 def test_the_builder_works_out_types_and_keeps_locations_names_and_attributes():
