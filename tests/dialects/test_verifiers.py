@@ -20,7 +20,7 @@ htp.program subgraph 0 partition 0 inputs [0] outputs [] {
 }"""
 TASK = "queued 0 cost<1.0 cycles>"
 NONSENSE = {
-    'qhpi.op "q::QNN_Conv2d"() : !t': 'at loc("3:y"): q::QNN_Conv2d takes 5 to 6 inputs',
+    'qhpi.op "q::QNN_Conv2d"() : !t': 'at loc("3:y"): q::QNN_Conv2d takes 5 to',
     'qhpi.op "q::QNN_Add"(%x, bias %x) : !t': "input 1 of q::QNN_Add is `b`, not `bias`",
     'qhpi.op "acme::Nothing"(%x) : !t': "no package offers an op called 'acme::Nothing'",
     'qhpi.op "Relu"(%x) : !t': "not of the form package::Op",

@@ -204,7 +204,14 @@ def test_selfie_segmentation_is_wholly_delegated_and_right():
 @pytest.mark.parametrize(
     ("name", "model", "op", "count", "vtcm_mb"),
     [
-        ("rms_norm", "toy_llm_kv_cache_fp32", "norms::RmsNorm", 3 * 7, 0.125),
+        pytest.param(
+            "rms_norm",
+            "toy_llm_kv_cache_fp32",
+            "norms::RmsNorm",
+            3 * 7,
+            0.125,
+            marks=pytest.mark.full,
+        ),
         ("attention", "attention_composite_fp32", "attention::Attention", 1, 0.05),
     ],
 )
