@@ -22,7 +22,6 @@ from qcompiler.dialects.tfl.view import View, entry_ops, positions_of
 from qcompiler.errors import PackageError
 from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.claims import lowering_for, why_declined
-from qcompiler.passes.lowering.dilation import DilateConvolution
 from qcompiler.passes.lowering.norms import Norm, norms
 from qcompiler.passes.lowering.rules import lstm_state
 from qcompiler.passes.lowering.spelled_norms import SpelledNorm, spelled_norms
@@ -86,10 +85,16 @@ def _results(part: NpuPartition) -> list[records.Tensor]:
 
 def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
     """Rewrite the partitions' dilated convolutions, and return the ops that now stand for them."""
-    pattern = DilateConvolution()
-    for op in subgraph.block.ops:
-        if isinstance(op, tfl.PartitionOp) and any(map(_is_batch_to_space, op.walk())):
-            PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(op.regions[0])
+    partitions = (op for op in subgraph.block.ops if isinstance(op, tfl.PartitionOp))
+    if not (
+        regions := [op.regions[0] for op in partitions if any(map(_is_batch_to_space, op.walk()))]
+    ):
+        return set()
+    from qcompiler.passes.lowering.dilation import DilateConvolution
+
+    walker = PatternRewriteWalker(pattern := DilateConvolution(), apply_recursively=False)
+    for region in regions:
+        walker.rewrite_region(region)
     return pattern.made
 
 

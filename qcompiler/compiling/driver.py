@@ -14,7 +14,6 @@ from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.compiling.resize import resize_module, resize_records
 from qcompiler.files import user_path
 from qcompiler.limits import MAX_COPIED_BYTES
-from qcompiler.passes.dump import Dumper
 from qcompiler.passes.pipeline import Compiled, Pipeline, Source
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl.fold import forget_results
@@ -83,7 +82,11 @@ def compile_npu_share(
     source: Source, options: CompileOptions, registry: Registry, hooks: Hooks
 ) -> tuple[Blob, Compiled]:
     """Return a blob with no remainder, whose constants may lie in the model's file."""
-    watch = Dumper(options.dump_ir, hooks.watch) if options.dump_ir else hooks.watch
+    watch = hooks.watch
+    if options.dump_ir:
+        from qcompiler.passes.dump import Dumper
+
+        watch = Dumper(options.dump_ir, watch)
     pipeline = Pipeline(
         settings_for(options),
         registry,
