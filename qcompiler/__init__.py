@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from qcompiler.evaluating.recipe import Recipe
     from qcompiler.evaluating.remedy import find_recipe
     from qcompiler.evaluating.result import Evaluation
+    from qcompiler.optimizing.optimize import optimize
+    from qcompiler.optimizing.result import Optimization
     from qcompiler.report.comparison import compare
     from qcompiler.report.figures import Blocker, Fallback, InexactOutput
     from qcompiler.report.layouts import draw_layout
@@ -72,6 +74,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "NoKernelError",
+    "Optimization",
     "OptionError",
     "OutputError",
     "PackageError",
@@ -95,6 +98,7 @@ __all__ = [
     "find_recipe",
     "import_model",
     "load",
+    "optimize",
     "sweep",
     "verify",
 ]
@@ -123,6 +127,8 @@ _MODULES = {
     "draw_layout": "report.layouts",
     "Report": "report.views",
     "Summary": "report.summary",
+    "optimize": "optimizing.optimize",
+    "Optimization": "optimizing.result",
     "sweep": "compiling.sweeps",
     "TensorSpec": "running.tensors",
     "InnerTensor": "running.inner",

@@ -4,9 +4,10 @@ from typing import Any
 
 from qcompiler.dialects import tfl as _dialect
 from qcompiler.dialects.tfl import *  # noqa: F403
+from qcompiler.passes.tfl.repairs.repair import Repair, repair
 from qcompiler.passes.tfl.rewriting import Builder, Patterns, add_input, add_output, rewrite
 
-__all__ = ["Builder", "Patterns", "add_input", "add_output", "rewrite"]
+__all__ = ["Builder", "Patterns", "Repair", "add_input", "add_output", "repair", "rewrite"]
 __all__ += _dialect.__all__
 
 

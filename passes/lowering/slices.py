@@ -25,15 +25,21 @@ def _is_masked(node: Node, mask: str, entry: int) -> bool:
 
 
 def _strided_slice(node: Node, source: Route) -> Route:
+    ranges, shape = strided_ranges(node, source.shape)
+    return source.take(ranges).reshape(shape)
+
+
+def strided_ranges(node: Node, sizes: Shape) -> tuple[list[range], list[int]]:
+    """Return what a STRIDED_SLICE takes of each dimension, and its result's shape."""
     begin = integers(node, 1)
     end, strides = integers(node, 2, len(begin)), integers(node, 3, len(begin))
     check(node, len(begin) < 32, f"it has {len(begin)} entries, and its masks hold 31")
     entries = range(len(begin))
     ellipses = [entry for entry in entries if _is_masked(node, "ellipsis", entry)]
     new = [e for e in entries if _is_masked(node, "new_axis", e) and e not in ellipses]
-    unnamed = len(source.shape) - (len(begin) - len(ellipses) - len(new))
+    unnamed = len(sizes) - (len(begin) - len(ellipses) - len(new))
     check(node, len(ellipses) < 2, "it has more than one ellipsis")
-    check(node, unnamed >= 0, f"it has more entries than {source.shape} has dimensions")
+    check(node, unnamed >= 0, f"it has more entries than {sizes} has dimensions")
 
     ranges: list[range] = []
     shape: list[int] = []
@@ -41,15 +47,15 @@ def _strided_slice(node: Node, source: Route) -> Route:
         if entry in new:
             shape.append(1)
         elif entry in ellipses or entry == len(begin):
-            whole = source.shape[len(ranges) :][:unnamed]
+            whole = sizes[len(ranges) :][:unnamed]
             ranges += map(range, whole)
             shape += whole
         else:
             bounds = (begin[entry], end[entry], strides[entry])
-            ranges.append(_indices(node, entry, bounds, source.shape[len(ranges)]))
+            ranges.append(_indices(node, entry, bounds, sizes[len(ranges)]))
             if not _is_masked(node, "shrink_axis", entry):
                 shape.append(len(ranges[-1]))
-    return source.take(ranges).reshape(shape)
+    return ranges, shape
 
 
 def _indices(node: Node, entry: int, bounds: Shape, size: int) -> range:

@@ -14,6 +14,7 @@ from qcompiler.version import __version__
 
 COMMANDS = {
     "compile": "compile a TFLite model to a context blob, and print its summary",
+    "optimize": "rewrite a model so that the phone's NPU takes it whole, and prove it the same",
     "run": "run a context blob, or a model, on input files",
     "verify": "compare a model's tensors with LiteRT's, and find the first that differs",
     "evaluate": "compare quantized variants with their float model, on your own samples",

@@ -55,7 +55,7 @@ def compile_file(
     hooks: Hooks,
 ) -> Blob:
     """Compile a model into a blob that holds its CPU nodes too."""
-    with _no_collections():
+    with no_collections():
         source = resized(model, name, options, registry)
         blob, compiled = compile_npu_share(source, options, registry, hooks)
         blob = _detached(blob, model)
@@ -97,7 +97,7 @@ def compile_npu_share(
         hooks.on_stage,
         hooks.seconds,
     )
-    with _no_collections():
+    with no_collections():
         compiled = pipeline.run(source)
         manifest = manifest_of(compiled, source.name, options, registry)
     return Blob(manifest, compiled.constants), compiled
@@ -116,7 +116,7 @@ def _detached(blob: Blob, source: ModelSource | ModuleOp) -> Blob:
 
 
 @contextmanager
-def _no_collections() -> Iterator[None]:
+def no_collections() -> Iterator[None]:
     """A compile frees next to nothing until it ends, and collections would take a third of it."""
     was_enabled = gc.isenabled()
     gc.disable()

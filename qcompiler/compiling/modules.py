@@ -1,7 +1,7 @@
 """`import_model` and `export_tflite`: a `.tflite` file to the `tfl` dialect, and back."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import IO, overload
 
@@ -13,7 +13,7 @@ from xdsl.utils.frontend import Frontend
 from qcompiler.dialects import tfl
 from qcompiler.dialects.locations import locate
 from qcompiler.dialects.tfl.importer import module_of
-from qcompiler.dialects.tfl.view import model_of
+from qcompiler.dialects.tfl.view import View, model_of
 from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import ModelError
 from qcompiler.files import AnyPath, file_name, save
@@ -54,14 +54,20 @@ def export_tflite(module: ModuleOp, path: AnyPath) -> None: ...
 def export_tflite(module: ModuleOp, path: AnyPath | None = None) -> bytes | None:
     """Return a module as a `.tflite` file, or write it to `path` without a copy in memory."""
     check_module(module)
-    model = _without_blanks(model_of(module))
-    check_calls(model)
-    if module.attributes.get("tfl.structure") != _structure(model):
-        model.metadata = [entry for entry in model.metadata if entry[0] not in _BY_POSITION]
+    model = file_records(module)
     if path is None:
         return b"".join(model_chunks(model))
     save(path, MODEL, model_chunks(model))
     return None
+
+
+def file_records(module: ModuleOp, views: Sequence[View] = ()) -> Model:
+    """Return what is written for a sound module. Tensors in `views` get their final indices."""
+    model = _without_blanks(model_of(module, views))
+    check_calls(model)
+    if module.attributes.get("tfl.structure") != _structure(model):
+        model.metadata = [entry for entry in model.metadata if entry[0] not in _BY_POSITION]
+    return model
 
 
 def check_module(module: ModuleOp, place: Callable[[Operation], str] | None = None) -> None:

@@ -49,7 +49,7 @@ def run_oracle(
     inputs: Inputs,
     *,
     kernels: Kernels = "reference",
-    all_tensors: bool = False,
+    all_tensors: bool | Sequence[int] = False,
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
     substitutes: Mapping[int, NDArray[Any]] | None = None,
@@ -57,7 +57,7 @@ def run_oracle(
     """Run the main subgraph, or a signature's, once. Inputs go in its order, or by name.
 
     Later nodes read `substitutes` in place of the tensors with those indices. The result still
-    has LiteRT's own values for them.
+    has LiteRT's own values for them. `all_tensors` may also list the indices that are wanted.
     """
     return run_oracle_calls(
         model,
@@ -75,7 +75,7 @@ def run_oracle_calls(
     calls: Sequence[Inputs],
     *,
     kernels: Kernels = "reference",
-    all_tensors: bool = False,
+    all_tensors: bool | Sequence[int] = False,
     input_shapes: InputShapes | None = None,
     signature: str | None = None,
     substitutes: Mapping[int, NDArray[Any]] | None = None,
@@ -89,7 +89,7 @@ def run_oracle_calls(
         shapes_by_tensor(subgraph, input_shapes, aliases),
         [_inputs_by_tensor(subgraph, inputs, aliases) for inputs in calls],
         [tensor.index for tensor in subgraph.outputs],
-        _activations(subgraph) if all_tensors else [],
+        _activations(subgraph) if all_tensors is True else [*(all_tensors or ())],
         substitutes or {},
     )
     return call_in_child(_run, job)
@@ -140,7 +140,7 @@ def _substitute(call: Call) -> int:
 
 def _open(job: _Job) -> tuple[Any, int | None]:
     """Return an interpreter, and the address of the job's subgraph if kernels may be corrected."""
-    found = []
+    found, wanted = [], {*job.tensors}
 
     def prepare(graph: LiveGraph) -> None:
         if graph.subgraph_index() != job.subgraph:
@@ -151,7 +151,7 @@ def _open(job: _Job) -> tuple[Any, int | None]:
             if job.substitutes.keys() & structs.ints(node.outputs):
                 kernel.invoke = wrapped(_substitute, address_of(kernel.invoke))
                 hide_from_xnnpack(kernel)
-            elif job.tensors and graph.op_name(index) in UNPACKING_OPS:
+            elif graph.op_name(index) in UNPACKING_OPS and wanted & {*structs.ints(node.outputs)}:
                 hide_from_xnnpack(kernel)  # It would keep the unpacked weights to itself.
 
     def allocate(interpreter: Any) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qcompiler.passes.lowering.rules import operands
 from qcompiler.passes.tfl.plugin.forms import FLOATS, is_per_channel, kind_of
 from qcompiler.passes.tfl.plugin.selection import Selection
-from qcompiler.runtime.manifest import Obstacle
+from qcompiler.runtime.manifest import Obstacle, Refusal
 from qcompiler.tflite.records import DTYPES, Model, Node, Tensor
 from qcompiler.tflite.schema import COMPOSITE
 
@@ -99,6 +99,13 @@ def find_obstacles(model: Model, selections: Sequence[Selection]) -> list[Obstac
     return found
 
 
+def node_obstacles(node: Node, refusal: Refusal | None) -> Iterator[Obstacle]:
+    """Yield those that a node brings wherever it stands."""
+    alone = Selection(0, [(node, refusal)], [])
+    yield from _in_tensors(alone)
+    yield from _in_nodes(alone)
+
+
 def _in_file(model: Model) -> Iterator[Obstacle]:
     callers: dict[int, Node] = {}
     for graph in model.subgraphs:
@@ -164,18 +171,29 @@ def _in_nodes(selection: Selection) -> Iterator[Obstacle]:
 
 
 def _in_partitions(selection: Selection) -> Iterator[Obstacle]:
-    readers = Counter(tensor for node, _ in selection.nodes for tensor in node.present_inputs)
-    readers.update(selection.outputs)
     for nodes in selection.partitions:
+        made = {tensor for node in nodes for tensor in node.outputs}
+        if all(t in made or t.is_constant for node in nodes for t in node.present_inputs):
+            offense = f"the partition from {nodes[0]} to {nodes[-1]} reads only constants"
+            yield _obstacle("constant-partition", offense, selection.index, nodes[0])
+    every = [node for node, _ in selection.nodes]
+    for first, tensor in clashing_names(every, selection.outputs, selection.partitions):
+        offense = f"{first} and {tensor} have {'one name' if tensor.name else 'no names'}"
+        yield _obstacle("tensor-names", offense, selection.index, None, tensor)
+
+
+def clashing_names(
+    every: Sequence[Node], outputs: Sequence[Tensor], partitions: Sequence[Sequence[Node]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the pairs at one partition's edge that the plugin cannot tell apart."""
+    readers = Counter(tensor for node in every for tensor in node.present_inputs)
+    readers.update(outputs)
+    for nodes in partitions:
         made = {tensor: node for node in nodes for tensor in node.outputs}
         read = Counter(tensor for node in nodes for tensor in node.present_inputs)
         inputs = [tensor for tensor in read if tensor not in made and not tensor.is_constant]
-        if not inputs:
-            offense = f"the partition from {nodes[0]} to {nodes[-1]} reads only constants"
-            yield _obstacle("constant-partition", offense, selection.index, nodes[0])
         names: dict[str, Tensor] = {}
         for tensor in (*inputs, *(t for t in made if readers[t] > read[t] or not read[t])):
             first = names.setdefault(re.sub(r"\W+", "_", tensor.name, flags=re.ASCII), tensor)
             if first is not tensor:
-                offense = f"{first} and {tensor} have {'one name' if tensor.name else 'no names'}"
-                yield _obstacle("tensor-names", offense, selection.index, None, tensor)
+                yield first, tensor

@@ -12,11 +12,11 @@ from qcompiler.runtime.manifest import Refusal
 from qcompiler.tflite.records import Node, Subgraph, Tensor
 from qcompiler.tflite.schema import COMPOSITE
 
-_NPU_CALL, _CPU_CALL = "odml.npu_call", "odml.cpu_call"
+NPU_CALL, CPU_CALL = "odml.npu_call", "odml.cpu_call"
 _ASKED_FOR_CPU = Refusal(
     "cpu-call",
     "The model must not ask for the CPU.",
-    f"it is {_CPU_CALL}",
+    f"it is {CPU_CALL}",
     "Export that part without the marker.",
 )
 
@@ -50,11 +50,11 @@ def select(
     """A composite that the plugin does not take whole is opened, once, and its parts are judged."""
 
     def judged(node: Node) -> Refusal | None:
-        return None if is_claimed(node) or op_of(node) == _NPU_CALL else judge(node, support)
+        return None if is_claimed(node) or op_of(node) == NPU_CALL else judge(node, support)
 
     nodes: list[tuple[Node, Refusal | None]] = []
     for node in subgraph.nodes:
-        found = _ASKED_FOR_CPU if op_of(node) == _CPU_CALL else judged(node)
+        found = _ASKED_FOR_CPU if op_of(node) == CPU_CALL else judged(node)
         body = bodies.get(node.called_subgraphs[0]) if node.op == COMPOSITE else None
         if found and found is not _ASKED_FOR_CPU and body and body.nodes:
             nodes += ((part, judged(part)) for part in _parts(node, body))

@@ -1,0 +1,1 @@
+"""Repairs: rewrites of a model into one that the runtime takes whole. See `docs/optimizing.md`."""

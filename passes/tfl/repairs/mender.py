@@ -1,0 +1,361 @@
+"""Applies repairs to a module, each as a transaction that is undone unless it helps."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, cast
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter
+from xdsl.transforms.dead_code_elimination import is_trivially_dead
+
+from qcompiler.dialects import tfl
+from qcompiler.dialects.locations import nodes_of
+from qcompiler.dialects.tfl.ops import TflOp
+from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
+from qcompiler.errors import ModelError, OptionError
+from qcompiler.passes.settings import configuration
+from qcompiler.passes.tfl.fold import FoldPass, forget_results
+from qcompiler.passes.tfl.repairs.edit import Deferred, Edit, is_alike
+from qcompiler.passes.tfl.repairs.faults import Fault, faults_of
+from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Repair, builtin_repairs
+from qcompiler.qhpi import Array
+from qcompiler.tflite.schema import COMPOSITE
+
+_MOST_NESTED = 6
+"""Repairs of the nodes that a repair has made."""
+_MOST_SWEEPS = 32
+
+
+class Applied(NamedTuple):
+    """A repair at one place of the source model."""
+
+    repair: Repair
+    subgraph: str
+    node: int | None = None
+    op: str = ""
+
+
+class State(NamedTuple):
+    """An input and an output that were added, by their positions, and the first value."""
+
+    input: int
+    output: int
+    initial: Array
+
+
+@dataclass
+class Interface:
+    """How a subgraph's edges have changed, for the proof. Old edges keep their positions."""
+
+    inputs: dict[int, Callable[[Array], Array]] = field(default_factory=dict)
+    """From the source model's array to the one that this takes."""
+    outputs: dict[int, Callable[[Array], Array]] = field(default_factory=dict)
+    """From the array that this gives to the source model's."""
+    state: list[State] = field(default_factory=list)
+
+
+class Mender:
+    """The module must have a target, and `tfl-fold` must have run."""
+
+    def __init__(
+        self, module: ModuleOp, repairs: Iterable[Repair], left_out: Collection[Applied] = ()
+    ) -> None:
+        self.module, self.repairs, self._left_out = module, list(repairs), left_out
+        self.settings, self.registry = configuration(module)
+        self.applied: list[Applied] = []
+        self.makers: dict[Operation, Applied] = {}
+        self.interfaces: defaultdict[str, Interface] = defaultdict(Interface)
+        self.drafted: list[Operation] = []
+        """The ops that builders have added since the last repair was kept."""
+        self.weights: dict[Hashable, Deferred] = {}
+        self.entries = entry_ops(module)
+        self.origins: dict[tuple[Any, int], int] = {
+            (op, at): index
+            for subgraph in self.entries
+            for op in subgraph.block.ops
+            if isinstance(op, tfl.NodeOp)
+            for at, (index, _) in enumerate(op.names)
+        }
+        """The source model's tensor whose values an op's result holds, for the proof."""
+        self._faults: dict[Operation, tuple[tuple[SSAValue, ...], list[Fault]]] = {}
+        self._named = {
+            (op.text("subgraph"), index)
+            for op in module.ops
+            if isinstance(op, tfl.SignatureOp)
+            for index in op.indices("outputs").values()
+        }
+
+    @classmethod
+    def of(cls, op: Operation, repairs: Iterable[Repair]) -> "Mender":
+        return cls(cast(ModuleOp, op.get_toplevel_object()), repairs)
+
+    def faults(self, op: tfl.NodeOp) -> list[Fault]:
+        operands = tuple(op.operands)
+        if op not in self._faults or self._faults[op][0] != operands:
+            self._faults[op] = operands, faults_of(op, self.settings, self.registry)
+        return self._faults[op][1]
+
+    def run(self) -> None:
+        """What keeps the results is tried before what rounds them."""
+        used = _reached(self.module)
+        on_nodes = [own for own in self.repairs if WHOLE_SUBGRAPH not in own.ops]
+        whole = [own for own in self.repairs if own not in on_nodes]
+        always = [own for own in on_nodes if own.when == "always"]
+        needed = [own for own in on_nodes if own.when == "refused"]
+        exact = [own for own in needed if own.allow != "rounding"]
+        faster = [own for own in on_nodes if own.when == "faster"]
+        for subgraph in self._judged():
+            self._visit_whole(subgraph, [own for own in whole if own.when == "always"])
+            self._sweep(subgraph, always)
+            self._sweep(subgraph, exact)
+            self._sweep(subgraph, needed if needed != exact else [])
+            if self.has_shaped(subgraph):
+                self._sweep(subgraph, [*needed, *(o for o in on_nodes if o.when == "tidy")])
+            self._sweep(subgraph, faster)
+            self._visit_whole(subgraph, [own for own in whole if own.when != "always"])
+        if self.applied:
+            for subgraph in used - _reached(self.module):
+                self.module.body.block.erase_op(subgraph)
+            for op in [op for own in subgraph_ops(self.module) for op in own.block.ops]:
+                if not isinstance(op, tfl.NodeOp):
+                    self.erase_if_dead(op)
+        forget_results(self.module)
+
+    def has_shaped(self, subgraph: tfl.SubgraphOp) -> bool:
+        """Tell whether a repair has built this subgraph's sizes into it."""
+        return any(a.repair.needs_shapes and a.subgraph == subgraph.symbol for a in self.applied)
+
+    def visit(
+        self, op: Operation, repairs: Sequence[Repair], rewriter: PatternRewriter, depth: int = 0
+    ) -> bool:
+        """Apply the first of the repairs that works on a node."""
+        if not isinstance(op, tfl.NodeOp) or not isinstance(op.parent_op(), tfl.SubgraphOp):
+            return False
+        for own in repairs:
+            if draft := self.try_on(op, own, repairs, rewriter, depth):
+                made = [new for new in self.drafted[draft.first_op :] if new.parent]
+                self.replace(draft.values, made, Edit(self, rewriter, op))
+                if not op.results or not any(result.uses for result in op.results):
+                    self._erase(op, rewriter)
+                if not depth:
+                    self.makers |= dict.fromkeys(self.drafted, self.applied[draft.first_entry])
+                    self.drafted.clear()
+                return True
+        return False
+
+    def try_on(
+        self,
+        op: tfl.NodeOp,
+        repair: Repair,
+        others: Sequence[Repair],
+        rewriter: PatternRewriter,
+        depth: int = 0,
+    ) -> "Draft | None":
+        """Build a replacement beside the node. `undo` takes it away again."""
+        if (repair.ops and op.op not in repair.ops) or (
+            repair.when == "refused" and not self.faults(op)
+        ):
+            return None
+        subgraph = cast(tfl.SubgraphOp, op.parent_op())
+        entry = Applied(repair, subgraph.symbol, (*nodes_of(op.location), None)[0], op.op)
+        if entry in self._left_out or (repair.needs_shapes and not self._has_shapes(op)):
+            return None
+        draft = Draft({}, len(self.drafted), len(self.applied))
+        self.applied += [entry] if not depth or repair.allow else []
+        b = Edit(self, rewriter, op)
+        try:
+            built = repair.build(op, b)
+            values = None if built is None else _fitted(op, built, b)
+        except ModelError:  # The builder found that the operands do not suit the new op.
+            if repair not in builtin_repairs():
+                raise
+            values = None
+        if values is not None:
+            holder = tfl.ReturnOp(operands=[*values.values()])  # It follows nested repairs.
+            is_better = repair.when == "always" or self._settle(op, draft, others, rewriter, depth)
+            draft.values.update(zip(values, holder.operands, strict=True))
+            holder.drop_all_references()
+            if is_better:
+                return draft
+        self.undo(draft)
+        return None
+
+    def undo(self, draft: "Draft") -> None:
+        for op in self.drafted[draft.first_op :]:
+            if op.parent:
+                op.parent.detach_op(op)
+                op.drop_all_references()
+        del self.drafted[draft.first_op :], self.applied[draft.first_entry :]
+
+    def replace(
+        self, values: Mapping[SSAValue, SSAValue], made: Collection[Operation], b: Edit
+    ) -> None:
+        """A new value takes the old one's index and name."""
+        fresh: set[SSAValue] = {result for op in made for result in op.results}
+        for old, new in values.items():
+            owner = cast(TflOp, old.owner)
+            if new not in fresh and self._is_edge(old):
+                new = b.copied(new, tfl.type_of(old))
+                fresh.add(new)
+            if new in fresh and owner.names:
+                heir = cast(TflOp, new.owner)
+                names = list(heir.names or [(-1, "")] * len(heir.results))
+                names[heir.results.index(cast(Any, new))] = owner.names[cast(Any, old).index]
+                heir.names, new.name_hint = names, old.name_hint
+            if new in fresh and (place := (owner, cast(Any, old).index)) in self.origins:
+                self.origins[new.owner, cast(Any, new).index] = self.origins[place]
+            fresh.discard(new)
+            old.replace_all_uses_with(new)
+            owner.names = [
+                (-1, "") if own is old else n
+                for own, n in zip(owner.results, owner.names, strict=False)
+            ]
+        for old in values:
+            self.erase_if_dead(old.owner, b.rewriter)
+
+    def erase_if_dead(self, op: object, rewriter: PatternRewriter | None = None) -> None:
+        if self.is_dead(op):
+            self._erase(cast(Operation, op), rewriter)
+
+    def _erase(self, op: Operation, rewriter: PatternRewriter | None) -> None:
+        """Erase an op, and all that only it has used."""
+        pending = [op]
+        while pending:
+            if (dead := pending.pop()).parent:
+                owners = [value.owner for value in dead.operands]
+                (rewriter or PatternRewriter(dead)).erase(dead)
+                pending += cast(list[Operation], [*filter(self.is_dead, owners)])
+
+    def is_dead(self, op: object) -> bool:
+        if not isinstance(op, TflOp) or not op.parent or not is_trivially_dead(op):
+            return False
+        return not any(map(self._is_edge, op.results))
+
+    def _is_edge(self, value: SSAValue) -> bool:
+        """A signature may name a tensor that its subgraph does not return."""
+        op = cast(TflOp, value.owner)
+        if any(
+            isinstance(use.operation, tfl.ReturnOp) and use.operation.parent for use in value.uses
+        ):
+            return True
+        symbol = getattr(op.parent_op(), "symbol", None)
+        return bool(op.names) and (symbol, op.names[cast(Any, value).index][0]) in self._named
+
+    def _settle(
+        self,
+        op: tfl.NodeOp,
+        draft: "Draft",
+        repairs: Sequence[Repair],
+        rewriter: PatternRewriter,
+        depth: int,
+    ) -> bool:
+        """Repair the new nodes in turn, and tell whether they fare better than the old one."""
+        old = self.faults(op)
+        was_fatal = any(fault.is_fatal for fault in old)
+        needed = [own for own in repairs if own.when == "refused"] * (depth < _MOST_NESTED)
+        for new in reversed(self.drafted[draft.first_op :]):
+            self.erase_if_dead(new, rewriter)
+        left: list[Fault] = []
+        at = draft.first_op
+        while at < len(self.drafted):
+            new, at = self.drafted[at], at + 1
+            if not (isinstance(new, tfl.NodeOp) and new.parent and self.faults(new)):
+                continue
+            # A reshape of many dimensions goes away once its neighbours are repaired too.
+            is_adapter = new.op == "RESHAPE" and self.faults(new) == [Fault("max-rank")]
+            if is_adapter and op.op != "RESHAPE":
+                continue
+            if is_adapter or not self.visit(new, needed, rewriter, depth + 1):
+                left += self.faults(new)
+            if len(left) >= max(len(old), 1) and not was_fatal:
+                return False
+        return sum(f.is_fatal for f in left) < max(sum(f.is_fatal for f in old), 1)
+
+    def _has_shapes(self, op: tfl.NodeOp) -> bool:
+        """A loop's body may be given other shapes than it has stored."""
+        types = (value.type for value in (*op.operands, *op.results))
+        is_dynamic = any(isinstance(own, tfl.TensorType) and own.data.is_dynamic for own in types)
+        return op.parent_op() in self.entries and not is_dynamic
+
+    def _judged(self) -> list[tfl.SubgraphOp]:
+        """The bodies of composites are repaired where they are opened."""
+        ops = (op for op in self.module.walk() if isinstance(op, tfl.op_class(COMPOSITE)))
+        bodies = {op.callees[0] for op in ops}
+        return [
+            op for op in subgraph_ops(self.module) if op in self.entries or op.symbol not in bodies
+        ]
+
+    def _sweep(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
+        for _ in range(_MOST_SWEEPS if repairs else 0):
+            nodes = (op for op in list(subgraph.block.ops) if isinstance(op, tfl.NodeOp))
+            if not sum(self.visit(op, repairs, PatternRewriter(op)) for op in nodes if op.parent):
+                return
+
+    def _visit_whole(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
+        for own in repairs:
+            entry, end = Applied(own, subgraph.symbol), cast(Operation, subgraph.block.last_op)
+            if entry in self._left_out or (own.needs_shapes and subgraph not in self.entries):
+                continue
+            if own.build(subgraph, Edit(self, PatternRewriter(end), end)):
+                self.applied.append(entry)
+                self.makers |= dict.fromkeys(self.drafted, entry)
+            self.drafted.clear()
+
+
+class Draft(NamedTuple):
+    values: dict[SSAValue, SSAValue]
+    """The new value for each old one."""
+    first_op: int
+    first_entry: int
+
+
+def _fitted(op: tfl.NodeOp, built: Any, b: Edit) -> dict[SSAValue, SSAValue]:
+    if not isinstance(built, Mapping):
+        values = [built] if isinstance(built, SSAValue) else list(built)
+        if len(values) != len(op.results):
+            raise ModelError(f"a repair gave {len(values)} values for {len(op.results)} results")
+        built = dict(zip(op.results, values, strict=True))
+    for old, new in built.items():
+        wanted, given = tfl.type_of(old), tfl.type_of(new)
+        if (wanted.element, math.prod(wanted.shape)) != (given.element, math.prod(given.shape)):
+            raise ModelError(f"a repair of {op.op} gave {given} in place of {wanted}")
+    return {
+        old: new if is_alike(kind := tfl.type_of(old), tfl.type_of(new)) else b.retyped(new, kind)
+        for old, new in built.items()
+    }
+
+
+def _reached(module: ModuleOp) -> set[tfl.SubgraphOp]:
+    by_symbol = {op.symbol: op for op in subgraph_ops(module)}
+    reached = entry_ops(module)
+    for subgraph in reached:
+        nodes = (op for op in subgraph.walk() if isinstance(op, tfl.NodeOp))
+        reached += {by_symbol[symbol] for op in nodes for symbol in op.callees} - {*reached}
+    return {*reached}
+
+
+def chosen_repairs(allow: Collection[str]) -> list[Repair]:
+    return [own for own in builtin_repairs() if own.allow in (None, *allow)]
+
+
+@dataclass(frozen=True)
+class RepairPass(ModulePass):
+    """`tfl-repair{only=as-reshape}` or `tfl-repair{allow=rounding}`. It proves nothing."""
+
+    name = "tfl-repair"
+    only: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        known = {own.name: own for own in builtin_repairs()}
+        for name in (name for name in self.only if name not in known):
+            raise OptionError(f"there is no repair {name!r}: choose from {', '.join(known)}")
+        FoldPass().apply(ctx, op)
+        alone = [known[name] for name in self.only]
+        alone = [replace(own, when="always") if own.when == "tidy" else own for own in alone]
+        Mender(op, alone or chosen_repairs(self.allow)).run()

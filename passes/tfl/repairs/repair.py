@@ -1,0 +1,86 @@
+"""What a repair is: a function that builds an op's replacement, and when that is wanted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from xdsl.ir import Operation
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from qcompiler.errors import OptionError
+
+if TYPE_CHECKING:
+    from qcompiler.passes.tfl.repairs.edit import Edit
+
+ALLOWANCES = ("rounding", "interface")
+WHOLE_SUBGRAPH = "subgraph"
+When = Literal["always", "refused", "faster", "tidy"]
+Replacement: TypeAlias = Any
+"""A value or a list of them, a dict by old value, or None. For a whole subgraph, a bool."""
+
+_FAMILIES = "weights folding composites moves integers indexing layers arithmetic ranks stablehlo"
+_FAMILIES += " rounding structure"
+"""Modules with repairs. Where several repairs match a node, the first that works is taken."""
+
+
+@dataclass(frozen=True, eq=False)
+class Repair(RewritePattern):
+    """`build(op, b)` only adds ops, with the builder `b`, and returns what replaces the results.
+
+    It may return a dict instead, to replace later values, or None if it does not apply. A value of
+    another shape is reshaped. A repair of a whole subgraph edits it, and returns whether it did.
+    """
+
+    name: str
+    ops: frozenset[str]
+    """Empty for every op."""
+    summary: str
+    build: "Callable[[Any, Edit], Replacement]"
+    when: When = "refused"
+    """
+    - refused: on a node that the runtime leaves to the CPU or fails on. New nodes are repaired in
+      turn, and all is undone unless the runtime takes them.
+    - always: wherever it matches, whatever that costs.
+    - faster: wherever it matches and the new nodes are taken, if the predicted latency falls.
+    - tidy: the same, but only in a subgraph that another repair has changed.
+    """
+    allow: str | None = None
+    """What the user must allow. Without "rounding", the proof wants the same results."""
+    needs_shapes: bool = True
+    """False for one that is right at any size. It also runs in the bodies of loops."""
+
+    def __post_init__(self) -> None:
+        if self.allow not in (None, *ALLOWANCES):
+            raise OptionError(f"allow is {self.allow!r}: choose from {', '.join(ALLOWANCES)}")
+        if self.when not in ("always", "refused", "faster", "tidy"):
+            raise OptionError(f"when is {self.when!r}: choose from always, refused, faster, tidy")
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        """Apply it alone, in a module that has a target and true shapes."""
+        from qcompiler.passes.tfl.repairs.mender import Mender
+
+        Mender.of(op, [self]).visit(op, [self], rewriter)
+
+
+def repair(
+    ops: str, summary: str, **details: Any
+) -> "Callable[[Callable[[Any, Edit], Replacement]], Repair]":
+    """Make a `Repair` of a function, for the ops that are named, such as "SQUEEZE EXPAND_DIMS"."""
+
+    def declare(build: "Callable[[Any, Edit], Replacement]") -> Repair:
+        name = build.__name__.replace("_", "-")
+        return Repair(name, frozenset(ops.split()), summary, build, **details)
+
+    return declare
+
+
+def repairs_in(module: object) -> list[Repair]:
+    return [found for found in vars(module).values() if isinstance(found, Repair)]
+
+
+@cache
+def builtin_repairs() -> tuple[Repair, ...]:
+    modules = (import_module(f"{__package__}.{name}") for name in _FAMILIES.split())
+    return tuple(dict.fromkeys(found for module in modules for found in repairs_in(module)))

@@ -1,0 +1,204 @@
+"""`optimize`: from a `.tflite` file to one that the runtime takes whole."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.pattern_rewriter import RewritePattern
+
+from qcompiler.compiling.driver import no_collections
+from qcompiler.compiling.modules import export_tflite, import_model
+from qcompiler.compiling.options import CompileOptions, check_keywords
+from qcompiler.data.dataset import Data, Source
+from qcompiler.dialects import tfl
+from qcompiler.errors import InputError, OptionError
+from qcompiler.files import file_name, user_path
+from qcompiler.litert.inputs import seeded_inputs
+from qcompiler.optimizing.own import own_repairs
+from qcompiler.optimizing.proof import Calls, DisprovedError, Proof, Prover, spec_of
+from qcompiler.optimizing.result import Offer, Optimization, changes_of
+from qcompiler.optimizing.search import Candidate, LeftOut, Search
+from qcompiler.passes.tfl.repairs.mender import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair
+from qcompiler.passes.tfl.shapes import for_litert
+from qcompiler.running.packages import registry_of
+from qcompiler.running.tensors import TensorSpec
+from qcompiler.runtime.manifest import find_signature
+from qcompiler.tflite.reader import ModelSource, map_model, read_model
+
+NOT_FOR_A_FILE = ("strict", "skip_ops", "skip_nodes", "max_partitions", "fold_relu", "passes")
+NOT_FOR_A_FILE += ("cache_dir", "model_token", "dump_ir")  # type: ignore[assignment]
+"""The options of `compile` that say nothing of what the written file needs."""
+_CALLS_IN_A_RUN = 2
+"""A second call shows whether state carries over. More would only take memory."""
+_MOST_MACS_FOR_TWO_SEEDS = 100_000_000
+
+
+def optimize(
+    model: ModelSource | ModuleOp,
+    *,
+    allow: str | Iterable[str] = (),
+    repairs: Iterable[RewritePattern | str | os.PathLike[str]] = (),
+    data: Data | Source | None = None,
+    signature: str | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Optimization:
+    """Rewrite a model so that the runtime's NPU takes as much of it as it can.
+
+    By default the inputs and outputs keep their form, integers their bytes, and floats 50 dB.
+    `allow` may name "rounding" and "interface". `repairs` are patterns of your own, or `.py` files
+    with some. Both files are run in LiteRT, on `data` (for the main subgraph, or `signature`) or
+    on inputs drawn from `seed`. The other keywords, such as `target`, are those of `compile`.
+    """
+    check_keywords(options)
+    for name in (name for name in options if name in NOT_FOR_A_FILE):
+        raise OptionError(f"{name} is an option of compile, and does not apply to optimize")
+    allowed = _allowances(allow)
+    if not isinstance(seed, Integral) or seed < 0:
+        raise OptionError(f"seed is {seed!r}: give a whole number, 0 or more")
+    chosen, own = CompileOptions(**options), own_repairs(repairs)
+    source, name = _whole_file(model)
+    with no_collections():
+        search = Search(source, name, chosen, registry_of(chosen.op_packages))
+        samples = _Samples(search, None if data is None else Data.of(data), signature, int(seed))
+        left_out: LeftOut = {}
+        found, proof = _proven(search, [*own, *chosen_repairs(allowed)], left_out, samples)
+    assert isinstance(found.model, bytes)
+    return Optimization(
+        model=found.model,
+        changes=changes_of(dict.fromkeys(found.applied, "")),
+        left_out=changes_of(left_out),
+        signatures={k: (old, found.summaries[k]) for k, old in search.source.summaries.items()},
+        size_before=len(source),
+        proof=proof,
+        source=user_path(model).absolute() if isinstance(model, str | os.PathLike) else None,
+        find_offers=partial(_offers, search, own, allowed, left_out),
+    )
+
+
+def _allowances(allow: str | Iterable[str]) -> set[str]:
+    names = allow.replace(",", " ").split() if isinstance(allow, str) else allow
+    if not isinstance(names, Iterable):
+        raise OptionError(f"allow is {allow!r}: give a list of {' and '.join(ALLOWANCES)}")
+    for name in (names := list(names)):
+        if name not in ALLOWANCES:
+            raise OptionError(f"allow names {name!r}: choose from {', '.join(ALLOWANCES)}")
+    return set(names)
+
+
+def _whole_file(model: ModelSource | ModuleOp) -> tuple[bytes, str]:
+    """Return a copy of the file, and the model's name."""
+    if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".mlir"):
+        model = import_model(model)
+    if isinstance(model, ModuleOp):
+        return export_tflite(model), str(getattr(model.attributes.get("tfl.name"), "data", "model"))
+    read_model(model)  # Its errors name the file.
+    return bytes(map_model(model)), file_name(model) if isinstance(
+        model, str | os.PathLike
+    ) else "model"
+
+
+@dataclass
+class _Samples:
+    search: Search
+    data: Data | None
+    signature: str | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._manifest = self.search.source.manifest
+        self._fed = find_signature(self._manifest, self.signature)[0].index
+        if self.data and isinstance(self.data.source, Iterator):  # The proof may run again.
+            self.data.source = list(islice(self.data.source, self.data.limit))
+
+    def runs(self) -> Iterator[tuple[str, str | None, Calls]]:
+        """Yield each entry's symbol and signature, with inputs for one run."""
+        keys = {entry.graph: entry for entry in reversed(self._manifest.signatures)}
+        for op, graph in zip(self.search.entries, self._manifest.graphs, strict=True):
+            entry, names = keys.get(graph.index), op.tensor_names("inputs")
+            specs = [
+                spec_of(tfl.type_of(value).tensor(*name))
+                for value, name in zip(op.inputs, names, strict=True)
+            ]
+            if self.data and graph.index == self._fed:
+                positions = {index: at for at, (index, _) in enumerate(names)}
+                aliases = {name: positions[i] for name, i in entry.inputs.items()} if entry else {}
+                calls = (sample.inputs() for sample in self.data.samples(specs, aliases))
+            else:
+                calls = self._seeded(specs, sum(node.macs for node in graph.nodes))
+            while some := list(islice(calls, _CALLS_IN_A_RUN)):
+                yield op.symbol, entry.key if entry else None, some
+
+    def _seeded(self, specs: Sequence[TensorSpec], macs: int) -> Any:
+        for spec in (spec for spec in specs if spec.dtype.kind == "O"):
+            raise InputError(f"cannot make up values for input {spec.name!r}: give data")
+        count = 1 + (macs <= _MOST_MACS_FOR_TWO_SEEDS)
+        return (seeded_inputs(specs, self.seed + at) for at in range(count))
+
+
+def _prove(search: Search, candidate: Candidate, samples: _Samples) -> Proof | None:
+    if candidate is search.source:
+        return None
+    proof = Proof()
+    files: Any = search.source.model, candidate.model
+    with for_litert([files[0]]) as old, for_litert([files[1]]) as new:
+        for symbol, key, calls in samples.runs():
+            Prover(old, new, key, candidate, candidate.entries[symbol], proof).check(calls)
+    return proof
+
+
+def _proven(
+    search: Search, repairs: Sequence[Repair], left_out: LeftOut, samples: _Samples
+) -> tuple[Candidate, Proof | None]:
+    """Each failure leaves something more out, so this ends at the source model at the latest."""
+    while True:
+        candidate = search.best(repairs, left_out)
+        try:
+            return candidate, _prove(search, candidate, samples)
+        except DisprovedError as failure:
+            left_out |= failure.culprits or dict.fromkeys(
+                _blamed(search, candidate, repairs, left_out, samples), failure.reason
+            )
+
+
+def _blamed(
+    search: Search,
+    candidate: Candidate,
+    repairs: Sequence[Repair],
+    left_out: LeftOut,
+    samples: _Samples,
+) -> list[Any]:
+    """Add one repair after another, until the proof fails with nothing to point at."""
+    for count, own in enumerate(used := candidate.repairs[:-1], start=1):
+        later = {entry for entry in candidate.applied if entry.repair not in used[:count]}
+        try:
+            _prove(search, search.apply(repairs, {*left_out, *later}), samples)
+        except DisprovedError as failure:
+            if not failure.culprits:
+                return candidate.uses(own)
+    return candidate.uses(candidate.repairs[-1])
+
+
+def _offers(
+    search: Search, own: Sequence[Repair], allowed: set[str], left_out: LeftOut
+) -> list[Offer]:
+    offers = []
+    for name in (name for name in ALLOWANCES if name not in allowed):
+        repairs = [*own, *chosen_repairs({*allowed, name})]
+        with no_collections():
+            if not any(each.allow == name for each in search.apply(repairs, left_out).repairs):
+                continue
+            found = search.best(repairs, dict(left_out))
+        if entries := [entry for entry in found.applied if entry.repair.allow == name]:
+            changes, summary = (
+                changes_of(dict.fromkeys(entries, "")),
+                next(iter(found.summaries.values())),
+            )
+            offers.append(Offer(name, changes, summary, len(found.model)))  # type: ignore[arg-type]
+    return offers

@@ -1,0 +1,224 @@
+"""Runs the source model and a repaired one in LiteRT, and finds the repairs that changed results.
+
+Where tensors differ, the repaired model runs once more, with each node reading the source model's
+values. So a repair is judged by its own error, and not by what it was handed.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from qcompiler.errors import InputError
+from qcompiler.litert.child import LiteRTError
+from qcompiler.litert.inputs import seeded_inputs
+from qcompiler.litert.oracle import OracleResult, run_oracle_calls
+from qcompiler.optimizing.search import Candidate, LeftOut, Rewritten
+from qcompiler.passes.tfl.repairs.mender import Applied
+from qcompiler.qhpi import Array
+from qcompiler.running.tensors import Quantization, TensorSpec
+from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.records import DTYPES, Subgraph, Tensor
+from qcompiler.tflite.writer import write_model
+from qcompiler.verifying.measure import Difference, difference
+
+MIN_SNR_DB = 50.0
+MIN_ROUNDED_SNR_DB = 20.0
+"""For one node of a repair that rounds. A dynamic-range layer alone is often near 35 dB."""
+
+Calls = Sequence[Sequence[Array]]
+"""Sets of inputs, which run in turn on one interpreter."""
+
+
+@dataclass
+class Proof:
+    """What LiteRT gave for the two files."""
+
+    samples: int = 0
+    tensors: int = 0
+    """How many were compared, over all samples."""
+    snr_db: float = math.inf
+    """Of the output that differs most: infinite if all are equal."""
+    unproven: set[str] = field(default_factory=set)
+    """Custom ops that LiteRT lacks. What follows them was given made-up values in both files."""
+
+
+class DisprovedError(Exception):
+    """`culprits` is empty where it takes a search to find them."""
+
+    def __init__(self, reason: str, culprits: LeftOut | None = None) -> None:
+        self.reason, self.culprits = reason, culprits or {}
+
+
+def spec_of(tensor: Tensor) -> TensorSpec:
+    found = Quantization(tensor.scale, tensor.zero_point) if tensor.quantization else None
+    return TensorSpec(tensor.name, tensor.shape, DTYPES.get(tensor.type, np.dtype(object)), found)
+
+
+@dataclass
+class Prover:
+    """Compares one signature of two files."""
+
+    source: ModelSource
+    repaired: ModelSource
+    signature: str | None
+    candidate: Candidate
+    entry: Rewritten
+    proof: Proof
+
+    def __post_init__(self) -> None:
+        varying = _varying(self.entry.subgraph)
+        self._pairs = {new: old for new, old in self.entry.origins.items() if new in varying}
+        self._producers = {t.index: n for n in self.entry.subgraph.nodes for t in n.outputs}
+        rounding = (entry for entry in self.candidate.applied if entry.repair.allow == "rounding")
+        self._rounding = {(entry.subgraph, entry.node) for entry in rounding}
+
+    def check(self, calls: Calls) -> None:
+        """Raise a DisprovedError unless the results agree."""
+        try:
+            expected = self._run(self.source, calls, [*self._pairs.values()])
+        except LiteRTError as error:
+            raise InputError(
+                f"the model must run for a change to be proven, and it does not: {error}. "
+                "If its inputs are the cause, give real ones as data"
+            ) from error
+        state = [own.initial for own in self.entry.interface.state]
+        inputs = [self._converted(call) for call in calls]
+        for at, old in enumerate(expected):
+            # State that is passed in has no past inside the interpreter.
+            history = [[*inputs[at], *state]] if state else inputs[: at + 1]
+            if state or not at:
+                results = self._run_repaired(history if state else inputs)
+            self._compare(old, new := results[0 if state else at], history)
+            state = [new.outputs[own.output] for own in self.entry.interface.state]
+            self.proof.samples += 1
+
+    def _converted(self, call: Sequence[Array]) -> list[Array]:
+        changes = self.entry.interface.inputs
+        return [changes[at](array) if at in changes else array for at, array in enumerate(call)]
+
+    def _compare(self, old: OracleResult, new: OracleResult, history: Calls) -> None:
+        inner = dict(self._differences(old, new))
+        outputs = [*self._output_differences(old, new)]
+        self.proof.tensors += len(inner) + len(outputs)
+        self.proof.snr_db = min([self.proof.snr_db, *(found.snr_db for _, found in outputs)])
+        wrong = [pair for pair in outputs if not _is_close(*pair)]
+        if not wrong and all(_is_close(*pair) for pair in inner.items()):
+            return
+        moved = [t.index for t, found in inner.items() if 0 < found.max_error < math.inf]
+        given = {index: old.tensors[self._pairs[index]] for index in moved}
+        alone = dict(self._differences(old, self._run_repaired(history, given)[-1]))
+        culprits: LeftOut = {}
+        worst: list[tuple[float, set[Applied]]] = []
+        for tensor, found in alone.items():
+            if found.differing and (makers := self._makers(tensor)):
+                rounds = any((own.subgraph, own.node) in self._rounding for own in makers)
+                worst.append((found.snr_db, makers))
+                if not _is_close(tensor, found, rounds):
+                    culprits |= dict.fromkeys(makers, _text(tensor, found))
+        if culprits:
+            raise DisprovedError("", culprits)
+        if wrong and not (self._rounding and worst):  # Small errors have added up.
+            blamed = min(worst, key=lambda pair: pair[0])[1] if worst else ()
+            uses = (entry for own in blamed for entry in self.candidate.uses(own.repair))
+            raise DisprovedError(reason := _text(*wrong[0]), dict.fromkeys(uses, reason))
+
+    def _differences(
+        self, old: OracleResult, new: OracleResult
+    ) -> Iterator[tuple[Tensor, Difference]]:
+        for index, values in new.tensors.items():
+            if (expected := old.tensors.get(self._pairs[index])) is not None:
+                tensor = self.entry.subgraph.tensors[index]
+                yield tensor, difference(values, expected, spec_of(tensor))
+
+    def _output_differences(
+        self, old: OracleResult, new: OracleResult
+    ) -> Iterator[tuple[Tensor, Difference]]:
+        changes = self.entry.interface.outputs
+        for at, expected in enumerate(old.outputs):
+            tensor, values = self.entry.subgraph.outputs[at], new.outputs[at]
+            if at in changes:
+                values = changes[at](values)
+                tensor = Tensor(tensor.index, tensor.name, values.dtype.name.upper(), values.shape)
+            yield tensor, difference(values, expected, spec_of(tensor))
+
+    def _makers(self, tensor: Tensor) -> set[Applied]:
+        """Return the repairs that made the nodes between a tensor and the compared ones before."""
+        nodes = [self._producers[tensor.index]]
+        for node in nodes:
+            inner = {t.index for t in node.present_inputs} - self._pairs.keys()
+            nodes += {self._producers[at] for at in inner if at in self._producers} - {*nodes}
+        return {self.entry.makers[n.index] for n in nodes if n.index in self.entry.makers}
+
+    def _run_repaired(
+        self, calls: Calls, substitutes: Mapping[int, Array] | None = None
+    ) -> list[OracleResult]:
+        try:
+            return self._run(self.repaired, calls, [*self._pairs], substitutes)
+        except LiteRTError as error:
+            raise DisprovedError(str(error)) from None
+
+    def _run(
+        self,
+        model: ModelSource,
+        calls: Calls,
+        tensors: list[int],
+        substitutes: Mapping[int, Array] | None = None,
+    ) -> list[OracleResult]:
+        while True:
+            try:
+                return run_oracle_calls(
+                    model,
+                    calls,
+                    kernels="auto",
+                    all_tensors=tensors,
+                    input_shapes={at: array.shape for at, array in enumerate(calls[0])},
+                    signature=self.signature,
+                    substitutes=substitutes,
+                )
+            except LiteRTError as error:
+                if not error.lacking_op:
+                    raise
+                self.proof.unproven.add(error.lacking_op)
+                model, made_up = _without(model, error.lacking_op, self.signature, error)
+                calls = [[*call, *made_up] for call in calls]
+
+
+def _without(
+    source: ModelSource, op: str, signature: str | None, error: LiteRTError
+) -> tuple[bytes, list[Array]]:
+    """Make inputs of a custom op's results, and return seeded values for them."""
+    model = read_model(source)
+    index = next((own.subgraph for own in model.signatures if own.key == signature), 0)
+    subgraph = model.subgraphs[index]
+    if not (lacking := [node for node in subgraph.nodes if node.op == op]):
+        raise error
+    results = [tensor for node in lacking for tensor in node.outputs]
+    nodes = [node for node in subgraph.nodes if node not in lacking]
+    model.subgraphs[index] = replace(subgraph, inputs=[*subgraph.inputs, *results], nodes=nodes)
+    return write_model(model), seeded_inputs(results)
+
+
+def _varying(subgraph: Subgraph) -> set[int]:
+    """Return the computed tensors that are no weights, and that LiteRT can hand over."""
+    steady: set[Tensor] = set()
+    for node in subgraph.nodes:
+        if node.inputs and all(t.is_constant or t in steady for t in node.present_inputs):
+            steady.update(node.outputs)
+    computed = (tensor for node in subgraph.nodes for tensor in node.outputs)
+    return {t.index for t in computed if t not in steady and t.type in DTYPES}
+
+
+def _is_close(tensor: Tensor, found: Difference, rounds: bool = False) -> bool:
+    if "FLOAT" in tensor.type or "COMPLEX" in tensor.type:
+        return found.snr_db >= (MIN_ROUNDED_SNR_DB if rounds else MIN_SNR_DB)
+    is_near = found.max_error <= 1 or found.snr_db >= MIN_ROUNDED_SNR_DB
+    return not found.differing or bool(rounds and tensor.quantization and is_near)
+
+
+def _text(tensor: Tensor, found: Difference) -> str:
+    name = repr(tensor.name[-40:])
+    if "FLOAT" in tensor.type:
+        return f"in LiteRT, {name} would agree only to {found.snr_db:.0f} dB"
+    return f"in LiteRT, {found.differing:,} of {found.elements:,} values of {name} would change"
