@@ -16,11 +16,8 @@ def kind_of(graph: Graph) -> str:
         if node.macs and node.outputs:
             macs[_PRECISIONS.get(graph.tensors[node.outputs[0]].type, "float")] += node.macs
     precision = max(macs, key=macs.__getitem__, default="float")
-    matrix = sum(
-        node.macs for node in graph.nodes if node.op in ("BATCH_MATMUL", "FULLY_CONNECTED")
-    )
-    has_softmax = any(node.op == "SOFTMAX" for node in graph.nodes[:-1])
-    is_transformer = has_softmax and 2 * matrix > macs.total()
+    ops = Counter(node.op for node in graph.nodes)
+    is_transformer = ops["SOFTMAX"] >= 2 and ops["BATCH_MATMUL"] >= 4  # Two layers of attention.
     return f"{precision}_{'transformer' if is_transformer else 'cnn'}"
 
 
@@ -39,5 +36,5 @@ def stated_error(
     if cpu_share > _MOST_CPU_SHARE:
         reasons.append(f"the CPU, which takes {cpu_share:.0%} of the time")
     if reasons:
-        return None, f"nothing was measured for {', or for '.join(reasons)}"
+        return None, f"no error was measured for {', or for '.join(reasons)}"
     return manifest.errors_by_kind.get(kind_of(graph), manifest.latency_error), None

@@ -1,13 +1,14 @@
 """How good the schedules are, on the default target. The figures are predicted, not timed."""
 
 import math
-from statistics import geometric_mean
+from statistics import geometric_mean, median, quantiles
 
 import pytest
 
 import qcompiler as qc
+from qcompiler.calibrating.measurements import read_measurements
 from qcompiler.tflite.reader import read_model
-from tests.support.shared import ZOO_NAMES, model_path, needs_shared, zoo_path
+from tests.support.shared import SHARED, ZOO_NAMES, export_path, model_path, needs_shared, zoo_path
 
 pytestmark = needs_shared
 
@@ -63,3 +64,24 @@ def test_the_zoo_is_near_its_bounds():
         for name, summary in summaries.items()
     ]
     assert geometric_mean(traffic) <= 1.15
+
+
+def test_waiting_is_a_small_part_of_mobilenet_v2():
+    context = qc.compile(zoo_path("mobilenet_v2_int8"), runtime="qnn")
+    waiting = sum(node["waiting_cycles"] for node in context.report.nodes)
+    assert 0 < waiting < 0.3 * context.summary.cycles
+
+
+def test_transposes_are_a_small_part_of_a_pytorch_export():
+    context = qc.compile(export_path("mobilenetv3_fp32"), runtime="qnn")
+    moves = [n["cycles"] for n in context.report.nodes if n["op"] in ("TRANSPOSE", "RESHAPE")]
+    assert moves and sum(moves) < 0.3 * context.summary.cycles
+
+
+@pytest.mark.full
+def test_the_default_target_predicts_its_measurements():
+    """These rows were fitted, so this only shows a compiler that has drifted from its figures."""
+    rows = [row for row in read_measurements(SHARED / "zoo/latency.csv") if row.target == "sm8650"]
+    summaries = (qc.compile(zoo_path(row.model.name), runtime="qnn").summary for row in rows)
+    errors = [abs(s.latency_ms / r.milliseconds - 1) for s, r in zip(summaries, rows, strict=True)]
+    assert median(errors) <= 0.12 and quantiles(errors, n=10)[-1] <= 0.3

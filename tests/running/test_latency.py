@@ -2,11 +2,13 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import qcompiler as qc
 from qcompiler.targets import load_target
-from tests.support.shared import ROOT
+from tests.support.models import ModelBuilder
+from tests.support.shared import ROOT, zoo_path
 
 MODEL = ROOT / "examples" / "shapes_int8.tflite"
 
@@ -19,7 +21,7 @@ def test_a_chip_that_runs_none_of_a_model_takes_the_cpus_time():
     assert (summary.npu_ms, summary.latency_ms) == (0, summary.cpu_ms)
     least = summary.macs / cpu.int8_macs_per_ns / 1e6 + summary.nodes * cpu.node_us / 1e3
     assert least <= summary.cpu_ms < 2 * least
-    assert "on the CPU (uncalibrated: nothing was measured for the CPU, which takes 100%" in str(
+    assert "on the CPU (uncalibrated: no error was measured for the CPU, which takes 100%" in str(
         summary
     )
     figures = {row["figure"]: row for row in qc.compare(whole, none).figures}
@@ -45,7 +47,7 @@ def test_a_blob_keeps_the_cpu_of_its_target():
         ({"vtcm_mb": 1}, "less VTCM"),
         ({"hvx_threads": 1}, "fewer HVX threads"),
         ({"performance_mode": "balance"}, "clocks below burst"),
-        ({"target": "sm7550"}, "borrowed from sm8550"),
+        ({"target": "sm7550"}, "borrowed from qcs6490"),
         ({"target": "sm8250"}, "this target"),
         ({"target": ROOT / "tests/released/1/target.toml"}, "of an earlier release"),
     ],
@@ -54,6 +56,24 @@ def test_no_error_is_stated_where_nothing_was_measured(options, caveat):
     summary = qc.compile(MODEL, runtime="qnn", **options).summary
     assert summary.latency_error is None and caveat in summary.latency_caveat
     assert "typically" not in str(summary) + summary._repr_html_()
+
+
+def test_no_error_is_stated_for_4_bit_weights():
+    builder = ModelBuilder()
+    x, y = builder.input((1, 64), "int8", scale=0.1), builder.tensor((1, 32), "int8", scale=0.5)
+    weights = builder.constant(np.ones((32, 64), np.int8), "int4", scale=0.01)
+    builder.op("FULLY_CONNECTED", [x, weights, None], y)
+    summary = qc.compile(builder.build([y]), runtime="qnn", strict=True).summary
+    assert summary.latency_error is None and "4 bits" in summary.latency_caveat
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("mobilenet_v2_int16", "int16_cnn"), ("bert_minilm_l6_float32", "float_transformer")],
+)
+def test_the_error_is_that_of_the_models_kind(name, kind):
+    summary = qc.compile(zoo_path(name), runtime="qnn", optimization="prepare").summary
+    assert summary.latency_error == load_target("sm8650").errors_by_kind[kind]
 
 
 def test_a_copy_of_a_target_file_keeps_its_error_until_a_figure_is_edited(tmp_path):
