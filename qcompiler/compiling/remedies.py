@@ -1,6 +1,7 @@
-"""The changes that a report tries: other options, and the model in 8 bits."""
+"""The changes that a report tries: other options, repairs, and the model in 8 bits."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,12 +10,16 @@ from xdsl.dialects.builtin import ModuleOp
 
 from qcompiler.compiling.modules import export_tflite
 from qcompiler.compiling.options import CompileOptions
+from qcompiler.compiling.repairing import Search
 from qcompiler.compiling.stand_in import in_eight_bits
+from qcompiler.errors import Error
+from qcompiler.passes.tfl.repairs.mender import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.figures import Figures
 from qcompiler.report.origin import Remedy
 from qcompiler.runtime.manifest import Manifest
-from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.reader import ModelSource, map_model, read_model
 from qcompiler.tflite.writer import write_model
 
 if TYPE_CHECKING:
@@ -30,6 +35,7 @@ _HELD_BACK = {
     "performance_mode": "The clocks are below their highest",
 }
 """The options whose default is their fastest value."""
+_MOST_BYTES_TO_REPAIR = 1 << 29
 _SLACK = 0.1
 _MOST_TASKS_FOR_O3 = 600
 """It compiles about ten times as long."""
@@ -53,6 +59,7 @@ def remedies(model: "SourceModel", analysis: Analysis, thorough: bool) -> Iterat
         build = partial(model.recompile, optimization=level)
         yield Remedy("option", title, f"optimization={level!r}", build, "optimization")
     if thorough:
+        yield from _repairs(model)
         yield Remedy(
             "quantize",
             "The model would be faster in 8 bits",
@@ -63,12 +70,45 @@ def remedies(model: "SourceModel", analysis: Analysis, thorough: bool) -> Iterat
         )
 
 
+def _file(model: "SourceModel") -> ModelSource:
+    return export_tflite(model.source) if isinstance(model.source, ModuleOp) else model.source
+
+
+def _repairs(model: "SourceModel") -> Iterator[Remedy]:
+    """Yield what `optimize` would write, with more and more allowed, short of its proof."""
+    options = model.options
+    if options.skip_ops or options.skip_nodes or options.max_partitions or options.passes:
+        return  # The command takes none of these, so it would not give what was tried.
+    with suppress(Error):
+        if len(map_model(file := _file(model))) > _MOST_BYTES_TO_REPAIR:
+            return
+        plain = replace(options, dump_ir=None, strict=False)
+        search, allowed = Search(file, model.name, plain, model.registry), list[str]()
+        for more in (None, *ALLOWANCES):
+            allow = [*allowed, more] if more else []
+            repairs = chosen_repairs(allow)
+            if not any(own.allow == more for own in search.apply(repairs, ()).repairs):
+                continue
+            if (found := search.best(repairs, {})) is search.source:
+                continue
+            allowed, flag = allow, f" --allow {','.join(allow)}" * bool(allow)
+            names = ", ".join(own.name for own in found.repairs)
+            yield Remedy(
+                "optimize",
+                f"Repairs{f' under{flag}' * bool(flag)} make the model faster",
+                f"qcompiler optimize{flag}",
+                partial(getattr, found, "manifest"),
+                "optimize",
+                f"It applies {names}, and leaves out any that fails its proof.",
+                keeps_nodes=False,
+            )
+
+
 def _quantized(model: "SourceModel", summary: Figures) -> Manifest | None:
-    source = model.source
-    records = read_model(export_tflite(source) if isinstance(source, ModuleOp) else source)
+    records = read_model(_file(model))
     if not in_eight_bits(records):
         return None
     manifest = replace(model, source=write_model(records)).recompile()
     on_cpu = {node.index for node in manifest.graphs[0].nodes if node.partition is None}
     # With other nodes on the CPU, the stand-in would say more of its scales than of the model.
-    return manifest if on_cpu == {fallback.node for fallback in summary.fallbacks} else None
+    return manifest if on_cpu <= {fallback.node for fallback in summary.fallbacks} else None

@@ -14,6 +14,7 @@ from xdsl.pattern_rewriter import RewritePattern
 from qcompiler.compiling.driver import no_collections
 from qcompiler.compiling.modules import export_tflite, import_model
 from qcompiler.compiling.options import CompileOptions, check_keywords
+from qcompiler.compiling.repairing import Candidate, LeftOut, Search
 from qcompiler.data.dataset import Data, Source
 from qcompiler.dialects import tfl
 from qcompiler.errors import InputError, OptionError
@@ -22,7 +23,6 @@ from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.optimizing.own import own_repairs
 from qcompiler.optimizing.proof import Calls, DisprovedError, Proof, Prover, spec_of
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
-from qcompiler.optimizing.search import Candidate, LeftOut, Search
 from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair
 from qcompiler.passes.tfl.shapes import for_litert

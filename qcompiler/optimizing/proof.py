@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from qcompiler.compiling.repairing import Candidate, LeftOut, Rewritten
 from qcompiler.errors import InputError
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import OracleResult, run_oracle_calls
-from qcompiler.optimizing.search import Candidate, LeftOut, Rewritten
 from qcompiler.passes.tfl.repairs.mender import Applied
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import Quantization, TensorSpec

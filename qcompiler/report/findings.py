@@ -112,6 +112,10 @@ def _useful(tried: Sequence[Trial], least_ms: float) -> list[Trial]:
     return sorted(useful, key=lambda trial: -trial.saved_ms)
 
 
+def _quoted(trial: Trial) -> str:
+    return f"`{trial.remedy.change}`" if trial.remedy.kind == "optimize" else trial.remedy.change
+
+
 def _fallbacks(analysis: Analysis, tried: Sequence[Trial]) -> Iterator[Finding]:
     fallbacks = {fallback.node: fallback for fallback in analysis.summary.fallbacks}
     for blocker in analysis.summary.blockers:
@@ -119,22 +123,23 @@ def _fallbacks(analysis: Analysis, tried: Sequence[Trial]) -> Iterator[Finding]:
         who = f"Node {first.node} ({first.op}) falls" if count == 1 else ""
         title = f"{who or f'{count} {first.op} nodes fall'} back to the CPU"
         detail = f"{first.requirement} In node {first.node}, {first.offense}. {first.remedy}"
-        cures = (trial.remedy.change for trial in tried if trial.delegates(first.op, first.rule))
-        if change := next(cures, None):
-            detail += f" Tried: with {change}, none is left there."
+        cure = next((trial for trial in tried if trial.delegates(first.op, first.rule)), None)
+        detail += f" Tried: with {_quoted(cure)}, none is left there." if cure else ""
+        change = cure.remedy.change if cure else None
         yield Finding("fallback", title, detail, None, blocker.share, blocker.nodes, change)
 
 
 def _remedy(analysis: Analysis, trial: Trial, found: Sequence[Cause]) -> Finding:
     (kind, title, change, *_), before, after = trial.remedy, analysis.summary, trial.after.summary
-    detail = f"With {change}, the latency is {duration(after.latency_ms)}"
+    detail = f"With {_quoted(trial)}, the latency is {duration(after.latency_ms)}"
     if kind == "spills":
         title = next(cause.title for cause in found if cause.kind == kind)
         left = f"{size(after.spill_bytes)} still" if after.spill_bytes else "no results"
         detail += f" and {left} spill"
     elif 0 < after.partitions < before.partitions:
-        kind, title = "calls", f"The model is cut into {before.partitions} partitions. {title}"
-        detail += f", in {counted(after.partitions, 'partition')}"
+        detail += f", in {counted(after.partitions, 'partition')} for {before.partitions}"
+        if kind == "option":
+            kind, title = "calls", f"The model is cut into {before.partitions} partitions: {title}"
     detail += "."
     if (node := next(iter(trial.gains), None)) is not None:
         share = trial.gains[node] / analysis.node_ms[node]

@@ -63,6 +63,14 @@ def test_eight_bits_save_what_the_quantized_model_does():
     assert "quantize" not in [found.kind for found in narrow.report.findings]
 
 
+def test_a_repair_saves_what_the_optimized_model_does():
+    context = qc.compile(path := model_path("kws_ds_cnn_16x8"))
+    fallback, found = (one for one in context.report.findings if one.change == "qcompiler optimize")
+    assert (fallback.kind, found.kind) == ("fallback", "optimize")
+    repaired = qc.compile(qc.optimize(path).model).summary
+    assert found.cost_ms == pytest.approx(context.summary.latency_ms - repaired.latency_ms)
+
+
 def test_a_blob_promises_no_saving():
     blob = qc.load(qc.compile(squeeze_and_excite(), vtcm_mb=1 / 8).to_bytes())
     assert {(found.cost_ms, found.change) for found in blob.report.findings} == {(None, None)}
