@@ -5,6 +5,7 @@ becomes
 %s = tfl.shape(%x) <{refusal = {rule = "no-builder", ...}}>
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from msgspec import convert, structs
@@ -44,9 +45,13 @@ def judge_module(module: ModuleOp) -> None:
         for index, op in enumerate(view.ops):
             if not op.refusal or op.refusal.get("rule") in _JUDGED_AGAIN:
                 op.refusal = structs.asdict(refusals[index]) if index in refusals else None
+    note_obstacles(module, verdict.obstacles)
+
+
+def note_obstacles(module: ModuleOp, obstacles: Sequence[Obstacle]) -> None:
     forget_obstacles(module)
-    if verdict.obstacles:
-        module.attributes[_OBSTACLES] = attribute_of(map(asdict, verdict.obstacles))
+    if obstacles:
+        module.attributes[_OBSTACLES] = attribute_of(map(asdict, obstacles))
 
 
 def obstacles_of(module: ModuleOp) -> tuple[Obstacle, ...]:

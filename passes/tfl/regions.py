@@ -24,6 +24,7 @@ from qcompiler.dialects.tfl.ops import definition, flat_ops
 from qcompiler.dialects.tfl.view import View, entry_ops, entry_views, source_order
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.passes.settings import configuration
+from qcompiler.passes.tfl.judge import obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts, partition
 from qcompiler.runtime.manifest import Refusal
 
@@ -44,12 +45,20 @@ class PartitionPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         settings, registry = configuration(op)
         dissolve_partitions(op)
-        for view in entry_views(op):
+        views, verdicts = entry_views(op), []
+        for view in views:
             view.write_numbers()
-            partitions, refusals = partition(view.opened, settings, registry, _refusals(view))
-            groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
+            verdicts.append(partition(view.opened, settings, registry, _refusals(view)))
+            refusals = verdicts[-1].refusals
             for index, node in enumerate(view.ops):
                 node.refusal = structs.asdict(refusals[index]) if index in refusals else None
+        if obstacles_of(op) or any(own.refusals for own in verdicts):
+            from qcompiler.passes.tfl.repairs.trial import name_repairs
+
+            name_repairs(op, views)
+        for view, (partitions, _) in zip(views, verdicts, strict=True):
+            groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
+            for index, node in enumerate(view.ops):
                 groups[partitions[index]].append(node)
             _arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
 

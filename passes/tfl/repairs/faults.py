@@ -56,7 +56,7 @@ def faults_of(op: tfl.NodeOp, settings: Settings, registry: Registry) -> list[Fa
     """Return none for an op that runs on the NPU. A composite may have one for each part."""
     if settings.runtime == "litert":
         return list(_plugin_faults(op, settings, registry, may_open=True))
-    if op.results and tfl.values_of(op.results[0]) is not None:
+    if "folded" in op.properties:
         return []
     if op.regions:
         return [fault for part in parts_of(op) for fault in faults_of(part, settings, registry)]

@@ -113,7 +113,7 @@ def _in_int32(op: Any, b: Edit, narrowed: list[SSAValue]) -> list[SSAValue]:
     types = [
         own.type.replace(element="INT32") if own in narrowed else own.type for own in op.results
     ]
-    options = {key: "INT32" for key in op.options if key == "output_type"}
+    options = {key: types[0].element for key in op.options if key == "output_type"}
     built = b.like(op, *operands, result=types, **options)
     pairs = zip(built if isinstance(built, tuple) else [built], op.results, strict=True)
     return [b.cast(new, result=old.type) if old in narrowed else new for new, old in pairs]
@@ -167,7 +167,10 @@ def cast_pair(op: Any, b: Edit) -> Replacement:
     return first.input if is_undone else None
 
 
-@repair(f"{MOVES} {_CHOICES} {_COMPARISONS} PAD PADV2", "carry truth values and bytes in int32")
+@repair(
+    f"{MOVES} {_CHOICES} {_COMPARISONS} PAD PADV2 ARG_MAX ARG_MIN REDUCE_MAX REDUCE_MIN",
+    "carry truth values and bytes in int32",
+)
 def small_as_int32(op: Any, b: Edit) -> Replacement:
     """GATHER(bool) -> CAST(GATHER(CAST(bool) to int32)) back"""
     data = getattr(op, "input", None) or op.lhs
@@ -190,6 +193,14 @@ def cast_in_steps(op: Any, b: Edit) -> Replacement:
         return None
     step = b.cast(op.input, result=tfl.TensorType.of(middle, shape_of(op.input)))
     return b.cast(step, result=op.result.type)
+
+
+@repair("ARG_MIN", "write as ARG_MAX")
+def least_as_greatest(op: Any, b: Edit) -> Replacement:
+    """ARG_MIN(x) of int32 -> ARG_MAX(SUB(-1, x))"""
+    if element_of(op.input) != "INT32":
+        return None
+    return b.arg_max(b.sub(-1, op.input), op.axis, result=op.result.type, **op.options)
 
 
 @repair("FLOOR_DIV", "take off the remainder, then divide")

@@ -49,7 +49,9 @@ def clamp_as_relu(op: Any, b: Edit) -> Replacement:
 def depthwise_as_grouped(op: Any, b: Edit) -> Replacement:
     """DEPTHWISE_CONV_2D(x, [1, h, w, n]) -> CONV_2D(x, [n, h, w, 1])"""
     found, taps = op.filter.type.quantization, tfl.values_of(op.filter)
-    if element_of(op.input) != "INT16" or taps is None or not found:
+    if (element_of(op.input), element_of(op.filter)) != ("INT16", "INT8"):
+        return None
+    if taps is None or not found or any(found.zero_points):
         return None
     scales = found.scales, found.zero_points, 0
     weights = b.constant(taps.transpose(3, 1, 2, 0), "INT8", scales)
@@ -84,8 +86,9 @@ def clamp_as_extremes(op: Any, b: Edit) -> Replacement:
     low, high = _stored_bounds(op.op, op.result)
     if op.op in ("RELU6", "RELU_0_TO_1") and op.result.type.quantization:  # It may rescale too.
         return _clamped(b, b.relu(op.input, result=op.result.type), None, high)
+    is_real = op.result.type.quantization or element_of(op.result) in ("FLOAT32", "INT32")
     is_plain = op.input.type.quantization == op.result.type.quantization
-    return _clamped(b, op.input, low, high) if is_plain else None
+    return _clamped(b, op.input, low, high) if is_real and is_plain else None
 
 
 @repair("DEPTHWISE_CONV_2D", "convolve at every pixel, then take the strides")
@@ -141,6 +144,8 @@ def transpose_conv_as_conv(op: Any, b: Edit) -> Replacement:
         tfl.values_of(op.bias),
     )
     if taps is None or not (found and op.input.type.quantization) or (op.bias and bias is None):
+        return None
+    if element_of(op.filter) != "UINT8" and any(found.zero_points):
         return None
     strides, starts, wanted = (
         np.array([op.stride_h, op.stride_w]),

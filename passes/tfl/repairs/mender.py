@@ -163,7 +163,7 @@ class Mender:
             return None
         subgraph = cast(tfl.SubgraphOp, op.parent_op())
         entry = Applied(repair, subgraph.symbol, (*nodes_of(op.location), None)[0], op.op)
-        if entry in self._left_out or (repair.needs_shapes and not self._has_shapes(op)):
+        if entry in self._left_out or (repair.needs_shapes and not self.has_shapes(op)):
             return None
         draft = Draft({}, len(self.drafted), len(self.applied))
         self.applied += [entry] if not depth or repair.allow else []
@@ -276,7 +276,7 @@ class Mender:
                 return False
         return sum(f.is_fatal for f in left) < max(sum(f.is_fatal for f in old), 1)
 
-    def _has_shapes(self, op: tfl.NodeOp) -> bool:
+    def has_shapes(self, op: tfl.NodeOp) -> bool:
         """A loop's body may be given other shapes than it has stored."""
         types = (value.type for value in (*op.operands, *op.results))
         is_dynamic = any(isinstance(own, tfl.TensorType) and own.data.is_dynamic for own in types)

@@ -11,6 +11,7 @@ from qcompiler.passes.lowering.slices import strided_ranges
 from qcompiler.passes.tfl.repairs.edit import (
     Edit,
     around,
+    element_of,
     integers,
     is_alike,
     made_by,
@@ -65,8 +66,13 @@ def plain_slice(op: Any, b: Edit) -> Replacement:
     """STRIDED_SLICE with an ellipsis, new or dropped axes -> RESHAPE(SLICE(x))"""
     is_known = all(integers(value) is not None for value in op.inputs[1:])
     masks = op.ellipsis_mask or op.new_axis_mask or op.shrink_axis_mask
-    if not is_known or not (masks or shape_of(op.begin) != (len(shape_of(op.input)),)):
-        return None
+    extra = math.prod(shape_of(op.begin)) - len(shape_of(op.input))
+    if (
+        not is_known
+        or not (masks or extra)
+        or (op.ellipsis_mask and extra > op.new_axis_mask.bit_count())
+    ):
+        return None  # LiteRT misreads an ellipsis that stands for no dimension.
     return b.sliced(op.input, strided_ranges(node_of(op, folded=True), shape_of(op.input))[0])
 
 
@@ -123,6 +129,17 @@ def pad_as_concatenation(op: Any, b: Edit) -> Replacement:
     for axis, sizes in enumerate(amounts.tolist()):
         low, high = ([border(with_size(shape_of(x), axis, n))] if n else [] for n in sizes)
         x = b.joined([*low, x, *high], axis)
+    return x
+
+
+@repair("MIRROR_PAD", "write as GATHER")
+def mirror_as_gather(op: Any, b: Edit) -> Replacement:
+    """MIRROR_PAD(x) of int32 -> GATHER(x, mirrored positions) for each axis"""
+    if (amounts := tfl.values_of(op.paddings)) is None or element_of(op.input) != "INT32":
+        return None
+    x = op.input
+    for axis, pair in enumerate(amounts.tolist()):
+        x = b.gathered(x, axis, np.pad(np.arange(shape_of(x)[axis]), pair, op.mode.lower()))
     return x
 
 

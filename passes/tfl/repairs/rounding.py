@@ -10,10 +10,13 @@ from qcompiler.dialects import tfl
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, integers, made_by, shape_of
 from qcompiler.passes.tfl.repairs.integers import MOVES
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
-from qcompiler.passes.tfl.repairs.weights import as_floats, quantized_constant
+from qcompiler.passes.tfl.repairs.weights import LAYERS, as_floats, quantized_constant
 from qcompiler.qhpi import fp16
 
 _MOST_FFT_LENGTH = 4096
+_QUANTIZED_OPS = f"""{LAYERS} BATCH_MATMUL ABS ARG_MAX ARG_MIN AVERAGE_POOL_2D CEIL COS CUMSUM
+ELU EXP FLOOR GELU HARD_SWISH LOG LOG_SOFTMAX REDUCE_MIN ROUND RSQRT SIN SOFTMAX SQRT TOPK_V2"""
+"""Those that the plugin may refuse, and whose kernels in LiteRT heed their scales."""
 
 
 @repair("AVERAGE_POOL_2D", "write a 16-bit pool as MEAN or a convolution", allow="rounding")
@@ -99,13 +102,12 @@ def float_remainder(op: Any, b: Edit) -> Replacement:
     return b.sub(op.lhs, b.mul(b.floor_div(op.lhs, op.rhs), op.rhs))
 
 
-@repair("", "run quantized nodes that the NPU lacks in fp16", allow="rounding")
+@repair(_QUANTIZED_OPS, "run quantized nodes that the NPU lacks in fp16", allow="rounding")
 def through_floats(op: Any, b: Edit) -> Replacement:
     """EXP(x) of int16 -> QUANTIZE(EXP(DEQUANTIZE(x)))"""
-    data = getattr(op, "input", None) or getattr(op, "lhs", None)
-    if not (data and data.type.quantization) or op.intermediates:
-        return None
-    if op.op in ("QUANTIZE", "DEQUANTIZE", "CAST", "RESHAPE"):
+    data = getattr(op, "input", None) or op.lhs
+    is_mixed = op.result.type.quantization and element_of(data) != element_of(op.result)
+    if not data.type.quantization or (is_mixed and op.op != "SOFTMAX"):
         return None
 
     def real(value: SSAValue | None) -> SSAValue | None:

@@ -7,7 +7,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
-from qcompiler.passes.tfl.repairs.edit import Edit, element_of, made_by, shape_of
+from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.faults import tensor_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 from qcompiler.qhpi import Array, fp16
@@ -120,6 +120,8 @@ def int8_weights(op: Any, b: Edit) -> Replacement:
     weights = quantized_constant(op.operands[1])
     if not weights or weights.blocks or weights.type not in PACKED_TYPES:
         return None
+    if op.op == "DEPTHWISE_CONV_2D" and element_of(op.input) == "INT16":
+        return None  # LiteRT reads these as if they were bytes.
     operands = [op.inputs[0], _as_int8(b, weights, weights.quantization), *op.inputs[2:]]
     return b.like(op, *operands) if op.result.type.quantization else None
 
@@ -165,7 +167,9 @@ def float16_layer(op: Any, b: Edit) -> Replacement:
     LiteRT rounds such a layer's activations to 8 bits as it runs. The new layer does not.
     """
     weights = quantized_constant(op.operands[1])
-    if not weights or element_of(op.result) != "FLOAT32" or made_by(op.operands[1], "DENSIFY"):
+    if not weights or element_of(op.result) != "FLOAT32":
+        return None
+    if op.options.get("fused_activation_function") in ("TANH", "SIGN_BIT"):
         return None
     if weights.type == "UINT8":  # The oldest converters gave signed weights that type.
         weights.type, weights.data = "INT8", weights.values.view(np.int8)

@@ -1,0 +1,95 @@
+"""Tries the repairs on what a compile has refused, so that a remedy names only one that works."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
+
+from qcompiler.dialects import tfl
+from qcompiler.dialects.tfl.view import View
+from qcompiler.passes.tfl.judge import note_obstacles, obstacles_of
+from qcompiler.passes.tfl.plugin.rules import RULES
+from qcompiler.passes.tfl.repairs.edit import element_of, shape_of
+from qcompiler.passes.tfl.repairs.hints import with_hint
+from qcompiler.passes.tfl.repairs.mender import Mender, chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, WHOLE_SUBGRAPH
+from qcompiler.runtime.manifest import Obstacle
+
+_PLUGINS_RULES = {rule.name for rule in RULES}
+_OF_WEIGHTS = ("dynamic-range", "int4-per-channel", "per-channel-dequantize", "blockwise-scales")
+_ALWAYS_REPAIRED = ("tensor-names", "shared-composite-body", "signature-mismatch")
+_MOST_RESHAPED = 5
+
+
+def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
+    """Amend the remedies of refusals and obstacles. Nothing else in the module changes."""
+    obstacles = obstacles_of(module)
+    ops = {(view.subgraph.index, at): op for view in views for at, op in enumerate(view.ops)}
+    fatal = {(obstacle.subgraph, obstacle.node) for obstacle in obstacles}
+    waiting = [op for place, op in ops.items() if place in fatal or _is_refused(op)]
+    mender, allowances = Mender(module, ()), dict[Any, str | None]()
+    for allow in (None, *ALLOWANCES):
+        left = [op for op in waiting if op not in allowances]
+        allowances = dict.fromkeys(_repaired(mender, left, allow), allow) | allowances
+    for op in waiting:
+        if op in allowances and op.refusal and _is_refused(op):
+            op.refusal = op.refusal | {"remedy": with_hint(op.refusal["remedy"], allowances[op])}
+
+    def hinted(obstacle: Obstacle) -> Obstacle:
+        op = ops.get((obstacle.subgraph, -1 if obstacle.node is None else obstacle.node))
+        is_folded = obstacle.rule == "constant-partition" and op and "folded" in op.properties
+        if obstacle.rule in _ALWAYS_REPAIRED or is_folded:
+            return replace(obstacle, remedy=with_hint(obstacle.remedy, None))
+        if op in allowances:
+            return replace(obstacle, remedy=with_hint(obstacle.remedy, allowances[op]))
+        return obstacle
+
+    note_obstacles(module, [*map(hinted, obstacles)])
+
+
+def _is_refused(op: tfl.NodeOp) -> bool:
+    """The user's own choices, such as skip_ops, want no repair."""
+    found = op.refusal
+    return bool(found and found.get("is_real", True) and found["rule"] not in ("skipped", "placed"))
+
+
+def _form(mender: Mender, op: tfl.NodeOp) -> Hashable:
+    """Layers that are refused for the form of their weights fare alike, so one is tried."""
+    faults = tuple(mender.faults(op))
+    if op.regions or not faults or faults[0].rule not in _OF_WEIGHTS:
+        return op
+    inputs = [(element_of(own), type(own.owner) is tfl.ConstantOp) for own in op.inputs if own]
+    return op.op, faults, *inputs, *op.options.values()
+
+
+def _repaired(mender: Mender, ops: Sequence[tfl.NodeOp], allow: str | None) -> set[Any]:
+    """Return the ops that a repair replaces, or leaves with nothing to do."""
+    repairs = chosen_repairs([allow] if allow else [])
+    repairs = [own for own in repairs if own.when == "refused" and WHOLE_SUBGRAPH not in own.ops]
+    gone: set[Any] = set()
+    read: set[SSAValue] = set()
+    tried: dict[Hashable, bool] = {}
+    for op in ops:
+        if (form := _form(mender, op)) in tried:
+            read.update(op.operands)
+        elif not mender.faults(op):  # If the plugin refused it, that was for its stored shapes.
+            is_stale = mender.settings.runtime == "litert" and mender.has_shapes(op)
+            tried[form] = is_stale and (op.refusal or {}).get("rule") in _PLUGINS_RULES
+        else:
+            drafts = (mender.try_on(op, own, repairs, PatternRewriter(op)) for own in repairs)
+            if draft := next(filter(None, drafts), None):
+                gone.update(value.owner for value in draft.values)
+                read.update(draft.values.values(), *(new.operands for new in mender.drafted))
+                mender.undo(draft)
+            is_merged = op.op == "RESHAPE" and mender.faults(op)[0].rule == "max-rank"
+            is_merged = is_merged and not shape_of(op.result)[_MOST_RESHAPED:]
+            tried[form] = bool(draft) or (is_merged and op.operands[0].owner in gone)
+        gone.update([op] * tried[form])
+    for op in reversed(ops):
+        readers = {use.operation for result in op.results for use in result.uses}
+        if readers and readers <= gone and read.isdisjoint(op.results):
+            gone.add(op)
+    return gone
