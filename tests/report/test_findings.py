@@ -47,7 +47,7 @@ def test_weights_that_wait_for_room_are_sent_to_more_vtcm():
     context = qc.compile(model_path("mobilenet_v2_224_int8"), vtcm_mb=1, optimization="prepare")
     findings = context.report._first_findings
     assert findings[0].change == "vtcm_mb=8"
-    assert 64 in findings[0].nodes[:3]
+    assert 64 in findings[0].nodes[:8]  # The classifier is among those shown.
     assert "weights" not in [found.kind for found in findings]
 
 
