@@ -127,7 +127,7 @@ def _lower(
         if is_folded(node):
             graph.note(graph.sources, "fold", "its result is known at compile time")
         elif node in spelled:
-            layer, indices = spelled[node]
+            layer, indices, _ = spelled[node]
             graph.sources = merged([by_index[index] for index in indices], sources[node])
             for index in graph.sources:
                 graph.note((index,), "lowering", f"part of a spelled-out {layer.op}")
@@ -162,7 +162,8 @@ def _norms(
 
     def among(nodes: Sequence[records.Node]) -> tuple[Any, Any]:
         layers = norms(nodes)
-        return layers, spelled_norms([node for node in nodes if node not in layers])
+        spelled = spelled_norms([node for node in nodes if node not in layers])
+        return layers, {node: own for node, own in spelled.items() if not own.cancels}
 
     found, registry = among(part.nodes), graph.registry
     if any(found) and (registry.patterns or registry.claims):

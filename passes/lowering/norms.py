@@ -18,7 +18,7 @@ from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS
 from qcompiler.passes.lowering.table import builtin_lowerings
-from qcompiler.qhpi import Array, OpRef, Shape
+from qcompiler.qhpi import Array, ElementType, OpRef, Shape
 from qcompiler.tflite.records import Node, Tensor
 
 _MOST_NODES = 32
@@ -32,6 +32,8 @@ class Norm(NamedTuple):
     beta: Array
     epsilon: float
     groups: int = 1
+    ceiling: float = 0
+    """Where the variance saturates, if the model stores its squares."""
 
     def evaluate(self, x: Array) -> Array:
         count = len(x) if self.op == "GroupNorm" else x.size // x.shape[-1]
@@ -48,6 +50,8 @@ class Norm(NamedTuple):
         if self.op == "GroupNorm":
             x = reshaped(builder, x, _as_image(self.source.shape))
             inputs.append(builder.parameter(self.groups))
+        elif self.ceiling and x.type == ElementType.FLOAT16:
+            inputs.append(builder.constant(np.array(self.ceiling, np.float32)))
         value = builder.op(f"q::QNN_{self.op}", [x, *inputs], x.definition)
         return reshaped(builder, value, self.result.shape)
 

@@ -15,6 +15,7 @@ IEEE_MAX = 65504.0
 MAX = 131008.0
 INFINITY = 65536.0
 """What the bits of IEEE's infinity stand for. Constants and matrix products saturate here."""
+SMALLEST = 2.0**-24
 SMALLEST_NORMAL = 2.0**-14
 
 _TOP_EXPONENT, _EXPONENT_STEP = 0x7C00, 0x0400

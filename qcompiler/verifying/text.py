@@ -115,7 +115,7 @@ def _findings(result: Verification) -> Iterator[str]:
         yield f"At risk: {_named(layer)} reaches {layer.reference_peak:,.6g}."
         yield (
             f"  It is right here, but Qualcomm's emulator loses values past {fp16.IEEE_MAX:,.0f} "
-            "in many ops, as in a norm that is spelled out."
+            "between ops that are fused here."
         )
     if result.default_kernels is None:
         yield "LiteRT's default kernels cannot run this model."

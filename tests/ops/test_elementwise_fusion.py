@@ -82,25 +82,27 @@ def test_a_batch_normalization_between_convolutions_is_one_chain(dtype):
     assert launched(m, [shared, result], vtcm_mb=0.0625) == {"HmxConv", "FusedBinary"}
 
 
-@pytest.mark.parametrize(
-    ("square", "spread", "vtcm_mb"),
-    [("MUL", 1000, 8), ("SQUARE", 1e-4, 8), ("SQUARED_DIFFERENCE", 1000, 8), ("MUL", 1000, 0.125)],
-)
-def test_a_spelled_out_layer_normalization_neither_overflows_nor_vanishes(square, spread, vtcm_mb):
+@pytest.mark.parametrize("axis", [2, 3])
+@pytest.mark.parametrize("total", ["MEAN", "SUM"])
+@pytest.mark.parametrize("spread", [100, 900, 2e-4])
+def test_the_squares_of_a_spelled_out_norm_keep_to_the_range_of_fp16(axis, total, spread):
     m = Elementwise("float32")
-    x, axis = m.given(m.noise((1, 9, 10, 600)) * np.float32(spread)), m.constant([3])
-    mean = m.apply("MEAN", x, axis, keep_dims=True)
-    gap = m.apply("SUB", x, mean)
-    operands = {"MUL": (gap, gap), "SQUARE": (gap,), "SQUARED_DIFFERENCE": (x, mean)}[square]
-    variance = m.apply("ADD", m.apply("MEAN", m.apply(square, *operands), axis), m.constant(1e-12))
-    variance = m.apply("RESHAPE", variance, m.constant([1, 9, 10, 1]))
-    launched(m, [m.apply("MUL", gap, m.apply("RSQRT", variance))], vtcm_mb=vtcm_mb)
+    values = m.noise((1, 3, 40, 70)) * np.float32(spread)
+    x = m.given(values)
+    variance = m.apply(total, m.apply("MUL", x, x), m.constant([axis]), keep_dims=True)
+    root = m.apply("SQRT", m.apply("ADD", variance, m.constant(2.0**-22)))
+    (result,) = qc.compile(m.build([m.apply("DIV", x, root)]), runtime="qnn").run(values)
+    squares = np.minimum(np.round(values**2 * 2**24) / 2**24, 131008)
+    sums = getattr(squares, total.lower())(axis, keepdims=True).clip(max=131008)
+    np.testing.assert_allclose(result, values / np.sqrt(sums + 2.0**-22), rtol=0.08, atol=1e-3)
 
 
-def test_an_epsilon_below_the_range_of_fp16_still_guards_a_logarithm():
+def test_an_epsilon_below_the_range_of_fp16_does_not_guard_a_logarithm():
     m = Elementwise("float32")
     x = m.given(np.array([0, 1, 0, 3], np.float32))
-    launched(m, [m.apply("LOG", m.apply("ADD", x, m.constant(1e-10)))])
+    logs = [m.apply("LOG", m.apply("ADD", x, m.constant(guard))) for guard in (1e-10, 1e-6)]
+    lost, kept = qc.compile(m.build(logs), runtime="qnn").run(m.values)
+    assert lost[0] == -131008 and kept[0] == pytest.approx(np.log(1e-6), abs=0.02)
 
 
 @pytest.mark.parametrize("op", ["SQUARED_DIFFERENCE", "DIV"])

@@ -17,7 +17,6 @@ from qcompiler.ops.elementwise.programs import (
     Expression,
     Link,
 )
-from qcompiler.ops.elementwise.variance import unrounded_sum
 from qcompiler.qhpi import Array, ElementType, Op, OpRef, OutputDef
 from qcompiler.qhpi.fp16 import INFINITY, convert
 
@@ -230,7 +229,10 @@ def _add_term(expression: Expression, op: Op, source: OpRef) -> int:
 
     function = BY_OP[op.name]
     count = function.arity + function.scalars
-    last = expression.apply(function, [term(value) for value in op.inputs[:count]])
+    terms = [term(value) for value in op.inputs[:count]]
+    if function.op == "q::QNN_Log" and op.outputs[0].type == ElementType.FLOAT16:
+        terms = [expression.unguarded(terms[0])]  # A phone loses the guard, and so must we.
+    last = expression.apply(function, terms)
     for clamp in op.inputs[count:]:
         if np.isfinite(clamp.data).any():
             bounds = map(expression.scalar, clamp.data.ravel().tolist())
@@ -247,17 +249,13 @@ def _fuse_unary(op: Op, function: Function) -> Op | None:
     for source in (*map(_source, variables), variables[0]):
         if not all(source in (value, _source(value)) for value in variables):
             continue
-        wide = unrounded_sum(op, source)
-        if function.arity == 1 and source is variables[0] and not wide:
+        if function.arity == 1 and source is variables[0]:
             return None
         expression = Expression()
         last = _add_term(expression, op, source)
         if len(expression) <= _MOST_TERMS:
-            return op.create(
-                FUSED_UNARY,
-                [wide or source, op.create_constant(expression.encode(last))],
-                op.outputs,
-            )
+            program = op.create_constant(expression.encode(last))
+            return op.create(FUSED_UNARY, [source, program], op.outputs)
     return None
 
 

@@ -14,16 +14,15 @@ import numpy as np
 
 from qcompiler.ops.common import require
 from qcompiler.ops.elementwise.functions import (
+    ADD,
     FUNCTIONS,
-    MULTIPLY,
+    MAXIMUM,
     QUANTIZE,
-    SQUARE,
-    SQUARED_DIFFERENCE,
     Function,
 )
 from qcompiler.ops.elementwise.operand import Operand
 from qcompiler.qhpi import Array, ElementType, OutputDef, QuantParameters
-from qcompiler.qhpi.fp16 import convert
+from qcompiler.qhpi.fp16 import SMALLEST, convert
 
 FUSED_UNARY, FUSED_BINARY, DEQUANTIZE_OP_QUANTIZE = (
     "q::FusedUnary",
@@ -62,6 +61,16 @@ class Expression:
                 terms.append(self.apply(function, [terms[int(at)] for at in arguments]))
         return terms[-1]
 
+    def unguarded(self, term: int) -> int:
+        """Return x for x + c or max(x, c), where c is too small for fp16."""
+        rows = [(_SCALAR, 1.0), *self._terms]
+        if rows[term][0] in (_NUMBERS[ADD], _NUMBERS[MAXIMUM]):
+            pair = [int(at) for at in rows[term][1:3]]
+            for x, guard in (pair, pair[::-1]):
+                if rows[guard][0] == _SCALAR and abs(rows[guard][1]) < SMALLEST / 2:
+                    return x
+        return term
+
     def encode(self, result: int) -> Array:
         return np.array(list(self._terms)[:result], np.float32)
 
@@ -85,13 +94,6 @@ def _decoded(rows: Array) -> list[tuple[Function | None, list[float]]]:
 
 def functions_of(expression: Array) -> list[Function]:
     return [function for function, _ in _decoded(expression) if function]
-
-
-def ends_in_square(expression: Array) -> bool:
-    function, arguments = _decoded(expression)[-1]
-    return function in (SQUARE, SQUARED_DIFFERENCE) or (
-        function is MULTIPLY and arguments[0] == arguments[1]
-    )
 
 
 def evaluate_unary(result: OutputDef, operands: Sequence[Operand]) -> Array:

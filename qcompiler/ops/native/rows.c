@@ -21,6 +21,7 @@ struct norm {
     const float *affine; // Gamma for each channel, then beta.
     double epsilon;
     double setting; // Whether rows are centred, or the channels of a group.
+    double ceiling; // Of a variance whose squares are stored as fp16, or else 0.
 };
 
 struct search {
@@ -186,14 +187,22 @@ INLINE void softmax(const void *arguments, union buffer *row, int64_t depth, str
     }
 }
 
-// Takes `mean` off a row whose last lanes hold zeros, and returns the sum of it or of its squares.
-INLINE float centred_sum(float *values, int64_t depth, float mean, int of_squares) {
+enum term { VALUES, SQUARES, STORED_SQUARES };
+
+INLINE float term_of(float value, enum term term) {
+    if (term != STORED_SQUARES) return term == SQUARES ? value * value : value;
+    float square = (value * value + 0.5f) - 0.5f; // A multiple of fp16's smallest step.
+    return square < LARGEST_HALF ? square : LARGEST_HALF;
+}
+
+// Takes `mean` off a row whose last lanes hold zeros, and returns the sum of its terms.
+INLINE float centred_sum(float *values, int64_t depth, float mean, enum term term) {
     float sums[LANES] = {0}, total = 0;
     if (mean != 0)
         for (int64_t c = 0; c < depth; c++) values[c] -= mean;
     for (int64_t c = 0; c < depth; c += LANES) {
         ONE_STEP_AT_A_TIME;
-        EACH_LANE sums[lane] += values[c + lane] * (of_squares ? values[c + lane] : 1);
+        EACH_LANE sums[lane] += term_of(values[c + lane], term);
     }
     for (int half = LANES / 2; half >= 8; half /= 2)
         for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
@@ -207,8 +216,11 @@ INLINE void row_norm(const void *arguments, union buffer *row, int64_t depth, st
     const float *restrict gamma = a->affine, *restrict beta = gamma + depth;
     float *restrict values = row->floats;
     fill_lanes(row->ints, depth, 0);
-    float mean = a->setting ? centred_sum(values, depth, 0, 0) / depth : 0;
-    float scale = 1 / sqrtf(centred_sum(values, depth, mean, 1) / depth + (float)a->epsilon);
+    float mean = a->setting ? centred_sum(values, depth, 0, VALUES) / depth : 0;
+    float variance = a->ceiling
+                         ? fminf(centred_sum(values, depth, mean, STORED_SQUARES) / depth, a->ceiling)
+                         : centred_sum(values, depth, mean, SQUARES) / depth;
+    float scale = 1 / sqrtf(variance + (float)a->epsilon);
     for (int64_t c = 0; c < depth; c++) values[c] = values[c] * scale * gamma[c] + beta[c];
     for (int64_t c = 0; c < depth; c += LANES, next_group(&results, depth - c))
         store_floats(&results, x, values + c, type, set);

@@ -1,14 +1,15 @@
 """Normalization layers on floats. Statistics are float32, and the result is rounded once.
 
-    q::QNN_RmsNorm    x, gamma, beta, epsilon           over the last dimension, with no mean
-    q::QNN_LayerNorm  x, gamma, beta, epsilon           over the last dimension
+    q::QNN_RmsNorm    x, gamma, beta, epsilon, [ceiling]  over the last dimension, with no mean
+    q::QNN_LayerNorm  x, gamma, beta, epsilon, [ceiling]  over the last dimension
     q::QNN_GroupNorm  x, gamma, beta, epsilon, (groups,)  over a group of channels of a whole image
 
 Each is `(x - mean) / sqrt(variance + epsilon) * gamma + beta`. The last three are constants, and
-gamma and beta have one element, or one for each channel. They become
+gamma and beta have one element, or one for each channel. A norm that the model spells out has a
+`ceiling`: its squares keep to fp16's range, as on a phone, and its variance ends there. They become
 
-    q::RowNorm    x, affine, (epsilon, whether to take the mean off)
-    q::GroupNorm  x, affine, (epsilon, the channels of a group)
+    q::RowNorm    x, affine, (epsilon, whether to take the mean off, the ceiling or 0)
+    q::GroupNorm  x, affine, (epsilon, the channels of a group, 0)
 
 where `affine` is FLOAT32 (1, 1, 2, channels), with gamma above beta. If what shares a mean does not
 fit in TCM, they become reductions and elementwise ops instead.
@@ -53,27 +54,35 @@ from qcompiler.qhpi import (
     Shape,
     Tensor,
     Work,
+    fp16,
 )
 
 _WIDE = ElementType.FLOAT32
 _PUBLIC = "x, gamma, beta, epsilon"
+_OF_ROWS = f"{_PUBLIC}, ceiling?"
 
 
-def _standardized(values: Array, axes: Shape, epsilon: float, is_centred: bool = True) -> Array:
+def _standardized(
+    values: Array, axes: Shape, epsilon: float, is_centred: bool = True, ceiling: float = 0
+) -> Array:
     if is_centred:
         values = values - values.mean(axes, keepdims=True)
-    return np.asarray(values / np.sqrt(np.square(values).mean(axes, keepdims=True) + epsilon))
+    squares = np.square(values)
+    if ceiling:  # Adding a half leaves a multiple of fp16's smallest step.
+        squares = np.minimum((squares + 0.5) - 0.5, fp16.MAX)
+    variance = np.minimum(squares.mean(axes, keepdims=True), ceiling or np.inf)
+    return np.asarray(values / np.sqrt(variance + epsilon))
 
 
 def row_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
     x, affine, settings = (tensor.read_real() for tensor in inputs)
-    (gamma, beta), (epsilon, is_centred) = affine[0, 0], settings.ravel()
-    return np.asarray(_standardized(x, (-1,), epsilon, is_centred) * gamma + beta)
+    (gamma, beta), (epsilon, is_centred, ceiling) = affine[0, 0], settings.ravel()
+    return np.asarray(_standardized(x, (-1,), epsilon, is_centred, ceiling) * gamma + beta)
 
 
 def group_norm(_: Tensor, inputs: Sequence[Tensor]) -> Array:
     x, affine, settings = (tensor.read_real() for tensor in inputs)
-    (gamma, beta), (epsilon, depth) = affine[0, 0], settings.ravel()
+    (gamma, beta), (epsilon, depth, _) = affine[0, 0], settings.ravel()
     groups = x.reshape(len(x), -1, x.shape[3] // int(depth), int(depth))
     return np.asarray(_standardized(groups, (1, 3), epsilon).reshape(x.shape) * gamma + beta)
 
@@ -89,15 +98,16 @@ def _affine(op: Op) -> OpRef:
     return op.create_constant(np.array(rows, np.float32))
 
 
-def _whole(op: Op, name: str, affine: OpRef, setting: int) -> OpRef:
-    settings = op.create_constant(np.array([op.inputs[3].data.item(), setting], np.float32))
+def _whole(op: Op, name: str, affine: OpRef, *rest: float) -> OpRef:
+    settings = op.create_constant(np.array([op.inputs[3].data.item(), *rest], np.float32))
     return op.create(name, [op.inputs[0], affine, settings], op.outputs).reference()
 
 
 def _rewrite_rows(is_centred: bool, op: Op) -> OpRef:
     affine, x = _affine(op), op.inputs[0]
     if 2 * x.shape[-1] * (x.type.size + _WIDE.size) <= room(op):
-        return _whole(op, "q::RowNorm", affine, is_centred)
+        ceiling = op.inputs[4].data.item() if len(op.inputs) > 4 else 0
+        return _whole(op, "q::RowNorm", affine, is_centred, ceiling)
     return _in_steps(op, affine, (math.prod(x.shape[:-1]), 1, 1, x.shape[-1]), is_centred)
 
 
@@ -108,7 +118,7 @@ def _rewrite_groups(op: Op) -> OpRef:
     require(groups > 0 and channels % groups == 0, f"{groups} groups do not divide {channels}")
     depth = channels // groups
     if 2 * _bundle(channels, depth) * (height * width * x.type.size + _WIDE.size) <= room(op):
-        return _whole(op, "q::GroupNorm", affine, depth)
+        return _whole(op, "q::GroupNorm", affine, depth, 0)
     return _in_steps(op, affine, (batch, height * width, groups, depth), True)
 
 
@@ -163,13 +173,13 @@ def _bind(
     channels = x.shape[-1]
     require(x.shape == result.shape, "a normalization changes the shape")
     require(affine.shape == (1, 1, 2, channels), "a normalization lacks gamma or beta")
-    require(settings.type == _WIDE and settings.nbytes == 8, "a normalization lacks its settings")
-    epsilon, setting = settings.read().ravel().tolist()
+    require(settings.type == _WIDE and settings.nbytes == 12, "a normalization lacks its settings")
+    epsilon, setting, ceiling = settings.read().ravel().tolist()
     if function == "group_norm":
         require(setting >= 1 and channels % setting == setting % 1 == 0, "groups are uneven")
     if channels > LONGEST_NATIVE_ROW:
         return None
-    fields = *image(x), *result_image(result), affine.address, epsilon, setting
+    fields = *image(x), *result_image(result), affine.address, epsilon, setting, ceiling
     return native_call(handle, "rows", f"{function}_{x.type.name.lower()}", *fields)
 
 
@@ -191,8 +201,8 @@ def _kernels(definition: Definition, fits_in_blocks: Predicate) -> Iterator[Kern
 
 
 OPS = [
-    OpInfo("QNN_RmsNorm", inputs=_PUBLIC, early_rewrite=partial(_rewrite_rows, False)),
-    OpInfo("QNN_LayerNorm", inputs=_PUBLIC, early_rewrite=partial(_rewrite_rows, True)),
+    OpInfo("QNN_RmsNorm", inputs=_OF_ROWS, early_rewrite=partial(_rewrite_rows, False)),
+    OpInfo("QNN_LayerNorm", inputs=_OF_ROWS, early_rewrite=partial(_rewrite_rows, True)),
     OpInfo("QNN_GroupNorm", inputs=f"{_PUBLIC}, groups", early_rewrite=_rewrite_groups),
     OpInfo(
         "RowNorm",

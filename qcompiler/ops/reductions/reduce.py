@@ -17,7 +17,6 @@ import numpy as np
 
 from qcompiler.ops.arithmetic.fixed_point import scale_double, split_multiplier
 from qcompiler.ops.common import PARAMETER, in_tcm, require
-from qcompiler.ops.elementwise.variance import wide_squares
 from qcompiler.ops.native import native_call
 from qcompiler.ops.pixels import (
     BLOCK_BYTES,
@@ -122,7 +121,6 @@ def _public(name: str, combine: Combine, is_mean: bool = False) -> OpInfo:
         if source.definition == result:
             return source
         plan = _sum_plan(source, result, is_mean) if combine == Combine.SUM else Plan(combine)
-        source = wide_squares(op, source) if combine == Combine.SUM else source
         return reduction(op, source, result, plan)
 
     return OpInfo(name, inputs="x", early_rewrite=rewrite)
