@@ -63,7 +63,9 @@ def spelled_norms(nodes: Sequence[Node]) -> dict[Node, SpelledNorm]:
     """Return the nodes whose result is a norm. The steps before one are lowered as usual, and
     dropped unless something else reads them."""
     found: dict[Node, SpelledNorm] = {}
-    for last, norm, _ in search(nodes, lambda source, _: Algebra(source) if source.shape[-1] > 1 else None):
+    for last, norm, _ in search(
+        nodes, lambda source, _: Algebra(source) if source.shape[-1] > 1 else None
+    ):
         found.setdefault(last, norm)
     return found
 
@@ -193,7 +195,9 @@ class Algebra:
         value, guard = sorted(pair, key=lambda own: own.keys() == {_ONE})
         if guard.keys() != {_ONE} or guard[_ONE].size > 1:
             return None
-        if not 0 < guard[_ONE].item() < fp16.SMALLEST or any(factor.size > 1 for factor in value.values()):
+        if not 0 < guard[_ONE].item() < fp16.SMALLEST or any(
+            factor.size > 1 for factor in value.values()
+        ):
             return None
         if self._gain and value.keys() == {_Term(gain=-1)}:
             root = guard[_ONE].item() / value[_Term(gain=-1)].item()

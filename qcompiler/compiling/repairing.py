@@ -12,7 +12,8 @@ from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.dialects.tfl.view import View, entry_ops, entry_views
 from qcompiler.passes.settings import configure
 from qcompiler.passes.tfl.fold import FoldPass
-from qcompiler.passes.tfl.repairs.mender import Applied, Interface, Mender
+from qcompiler.passes.tfl.repairs.interface import Interface
+from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe
 from qcompiler.passes.tfl.repairs.repair import Repair
 from qcompiler.passes.tfl.repairs.structure import runs_on_npu
 from qcompiler.qhpi.package import Registry
@@ -84,6 +85,7 @@ class Search:
         FoldPass().apply(Context(), module)
         self.entries = entry_ops(module)
         """The source model's subgraphs, with true shapes."""
+        self.probe: Probe | None = None
         self._seen: dict[bytes, Candidate] = {}
 
     def best(self, repairs: Sequence[Repair], left_out: LeftOut) -> Candidate:
@@ -101,7 +103,7 @@ class Search:
         return fastest if is_faster and not _loss(fastest, plain) else plain
 
     def apply(self, repairs: Sequence[Repair], left_out: Collection[Applied]) -> Candidate:
-        mender = Mender(module := self._module.clone(), repairs, left_out)
+        mender = Mender(module := self._module.clone(), repairs, left_out, self.probe)
         mender.run()
         if not mender.applied:
             return self.source
@@ -125,11 +127,13 @@ class Search:
         return compile_npu_share(source, options, self._registry, Hooks())[0].manifest
 
     def _harm(self, candidate: Candidate, source: Candidate) -> str | None:
+        """What the repairs that always apply have cost is no harm."""
+        harm = self._worse(candidate, source) if _optional(candidate.applied) else None
+        required = [own for own in candidate.repairs if own.when == "always"]
+        return self._worse(candidate, self.apply(required, ())) if harm and required else harm
+
+    def _worse(self, candidate: Candidate, source: Candidate) -> str | None:
         """Anything beats a file that the runtime fails on, or of which it takes nothing."""
-        if not _optional(candidate.applied) or any(
-            own.when == "always" for own in candidate.repairs
-        ):
-            return None
         before, after = (len(own.manifest.obstacles) for own in (source, candidate))
         if after > before:
             return f"the runtime would fail: {candidate.manifest.obstacles[0].offense}"
@@ -155,7 +159,8 @@ class Search:
 
 def _optional(entries: Iterable[Applied]) -> list[Applied]:
     """Shapes are fixed because the user or another repair needs them to be."""
-    return [e for e in entries if e.repair.when == "refused" and e.repair.name != "fixed-shapes"]
+    optional = (entry for entry in entries if entry.repair.when in ("refused", "first"))
+    return [entry for entry in optional if entry.repair.name != "fixed-shapes"]
 
 
 def _pairs(new: Candidate, old: Candidate) -> Iterator[tuple[Summary, Summary]]:

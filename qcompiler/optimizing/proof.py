@@ -71,7 +71,9 @@ class Prover:
         varying = _varying(self.entry.subgraph)
         self._pairs = {new: old for new, old in self.entry.origins.items() if new in varying}
         self._producers = {t.index: n for n in self.entry.subgraph.nodes for t in n.outputs}
-        rounding = (entry for entry in self.candidate.applied if entry.repair.allow == "rounding")
+        rounding = (
+            e for e in self.candidate.applied if e.repair.rounds or e.repair.allow == "rounding"
+        )
         self._rounding = {(entry.subgraph, entry.node) for entry in rounding}
 
     def check(self, calls: Calls) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from qcompiler.files import AnyPath, check_outputs, save
 from qcompiler.kinds import MODEL
 from qcompiler.optimizing.advice import Advice, advice_for
+from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import Proof
 from qcompiler.passes.tfl.repairs.mender import Applied
 from qcompiler.report.summary import Summary
@@ -48,6 +49,8 @@ class Optimization:
     left_out: list[Change]
     signatures: dict[str | None, tuple[Summary, Summary]]
     """Before and after. The main subgraph's are first, under None if no signature names it."""
+    edges: list[Edge]
+    """The inputs and outputs that an app must now treat otherwise."""
     size_before: int
     proof: Proof | None
     """None where nothing changed."""
@@ -94,6 +97,7 @@ class Optimization:
                 key: {"before": old.to_dict(), "after": new.to_dict()}
                 for key, (old, new) in [*self.signatures.items()][1:]
             },
+            "edges": [*map(asdict, self.edges)],
             "size_before": self.size_before,
             "size_after": self.size_after,
             "proof": proof and proof | {"identical": self.proof.snr_db == math.inf},  # type: ignore[union-attr]

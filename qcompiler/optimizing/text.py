@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import MIN_SNR_DB, Proof
 from qcompiler.optimizing.result import Change, Optimization
 from qcompiler.report.figures import Figures
@@ -21,6 +22,10 @@ def optimization_text(result: Optimization) -> str:
         parts += [
             ["Nothing to change" + ": the NPU takes all of it." * is_whole + "." * (not is_whole)]
         ]
+    if result.edges:
+        parts += [
+            ["Change your app", *(_edge(own, len(result.signatures)) for own in result.edges)]
+        ]
     if result.left_out:
         parts += [["Left out", *(line for own in result.left_out for line in _left_out(own))]]
     blocks = ["\n".join(map(printable, lines)) for lines in parts]
@@ -37,6 +42,13 @@ def _change(change: Change) -> str:
     count = sum(map(len, change.nodes.values()))
     place = f"{_listed(change.ops)}, {counted(count, 'node')}: " * bool(count)
     return f"  {place}{change.summary} [{', '.join(filter(None, (change.name, change.allow)))}]"
+
+
+def _edge(edge: Edge, signatures: int) -> str:
+    prefix = f"{edge.signature or 'main'}: " * (signatures > 1)
+    change = f"was {edge.before}, is" if edge.before else "is new:"
+    note = f", {edge.note}" * bool(edge.note)
+    return f"  {prefix}{edge.side} {edge.position} {edge.name!r} {change} {edge.after}{note}"
 
 
 def _left_out(change: Change) -> Iterator[str]:

@@ -87,6 +87,11 @@ class Edit(Builder):
         super().__init__(rewriter, op)
         self.mender, self.rewriter = mender, rewriter
 
+    @property
+    def is_fp16(self) -> bool:
+        """Whether the target works in fp16."""
+        return self.mender.settings.floats and self.mender.settings.precision == "fp16"
+
     def at(self, op: Operation) -> "Edit":
         """Return a builder for the place in front of another op."""
         return Edit(self.mender, self._rewriter, op)

@@ -23,12 +23,12 @@ MOVES = """RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT
 BROADCAST_TO REVERSE_V2 GATHER GATHER_ND MIRROR_PAD"""
 """Ops whose results hold only values of the operand `input`."""
 _CHOICES = "CONCATENATION PACK SELECT SELECT_V2 MAXIMUM MINIMUM DYNAMIC_UPDATE_SLICE"
-_COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
+COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 _ARITHMETIC = "ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD NEG ABS SUM CUMSUM REDUCE_MAX REDUCE_MIN ONE_HOT"
 _PARAMETERS = {"indices", "axis", "axes", "begin", "size", "sizes", "shape", "multiples"}
 _PARAMETERS |= {"paddings", "permutation"}
 """LiteRT fails on any of these that does not fit in int32."""
-_WHOLE_IN_FP16 = 2048
+WHOLE_IN_FP16 = 2048
 _MOST_DEPTH = 64
 
 
@@ -127,7 +127,7 @@ def _narrowed(op: Any, b: Edit, trusts: bool) -> Replacement:
     data = [own for own in wide if is_free or roles.get(own) not in _PARAMETERS]
     if not wide or isinstance(op, tfl.OpaqueOp) or op.callees:
         return None
-    understood = f"{MOVES} {_CHOICES} {_COMPARISONS} {_ARITHMETIC} CAST ARG_MAX ARG_MIN TOPK_V2 PAD"
+    understood = f"{MOVES} {_CHOICES} {COMPARISONS} {_ARITHMETIC} CAST ARG_MAX ARG_MIN TOPK_V2 PAD"
     if data and op.op not in understood.split():
         return None
     for own in data:
@@ -137,7 +137,7 @@ def _narrowed(op: Any, b: Edit, trusts: bool) -> Replacement:
     if op.op != "CAST":
         return _in_int32(op, b, wide)
     is_float = "FLOAT" in element_of(op.input) + element_of(op.result)
-    if is_float and _WHOLE_IN_FP16 < bounds_of(op.input).reach < (2**31 if trusts else math.inf):
+    if is_float and WHOLE_IN_FP16 < bounds_of(op.input).reach < (2**31 if trusts else math.inf):
         return None  # The CPU holds such a number exactly, and fp16 would not.
     if "INT32" in (element_of(op.input), element_of(op.result)):
         return None
@@ -168,7 +168,7 @@ def cast_pair(op: Any, b: Edit) -> Replacement:
 
 
 @repair(
-    f"{MOVES} {_CHOICES} {_COMPARISONS} PAD PADV2 ARG_MAX ARG_MIN REDUCE_MAX REDUCE_MIN",
+    f"{MOVES} {_CHOICES} {COMPARISONS} PAD PADV2 ARG_MAX ARG_MIN REDUCE_MAX REDUCE_MIN",
     "carry truth values and bytes in int32",
 )
 def small_as_int32(op: Any, b: Edit) -> Replacement:
@@ -179,7 +179,7 @@ def small_as_int32(op: Any, b: Edit) -> Replacement:
         return None
     if op.op == "RESHAPE":
         return None
-    values = (*op.inputs["SELECT" in op.op :], *op.results[op.op in _COMPARISONS.split() :])
+    values = (*op.inputs["SELECT" in op.op :], *op.results[op.op in COMPARISONS.split() :])
     return _in_int32(op, b, [own for own in values if own and element_of(own) == kind.element])
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from xdsl.context import Context
@@ -22,8 +22,8 @@ from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.fold import FoldPass, forget_results
 from qcompiler.passes.tfl.repairs.edit import Deferred, Edit, is_alike
 from qcompiler.passes.tfl.repairs.faults import Fault, faults_of
+from qcompiler.passes.tfl.repairs.interface import Interface
 from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Repair, builtin_repairs
-from qcompiler.qhpi import Array
 from qcompiler.tflite.schema import COMPOSITE
 
 _MOST_NESTED = 6
@@ -40,31 +40,28 @@ class Applied(NamedTuple):
     op: str = ""
 
 
-class State(NamedTuple):
-    """An input and an output that were added, by their positions, and the first value."""
+class Extremes(NamedTuple):
+    """Of a tensor's magnitudes, zeros aside."""
 
-    input: int
-    output: int
-    initial: Array
+    least: float
+    most: float
 
 
-@dataclass
-class Interface:
-    """How a subgraph's edges have changed, for the proof. Old edges keep their positions."""
-
-    inputs: dict[int, Callable[[Array], Array]] = field(default_factory=dict)
-    """From the source model's array to the one that this takes."""
-    outputs: dict[int, Callable[[Array], Array]] = field(default_factory=dict)
-    """From the array that this gives to the source model's."""
-    state: list[State] = field(default_factory=list)
+Probe = Callable[[str], Mapping[int, Extremes]]
+"""Gives a source subgraph's float sums and what they add up, by tensor, on the proof's inputs."""
 
 
 class Mender:
     """The module must have a target, and `tfl-fold` must have run."""
 
     def __init__(
-        self, module: ModuleOp, repairs: Iterable[Repair], left_out: Collection[Applied] = ()
+        self,
+        module: ModuleOp,
+        repairs: Iterable[Repair],
+        left_out: Collection[Applied] = (),
+        probe: Probe | None = None,
     ) -> None:
+        self._probe = probe
         self.module, self.repairs, self._left_out = module, list(repairs), left_out
         self.settings, self.registry = configuration(module)
         self.applied: list[Applied] = []
@@ -100,6 +97,13 @@ class Mender:
             self._faults[op] = operands, faults_of(op, self.settings, self.registry)
         return self._faults[op][1]
 
+    def seen(self, value: Any) -> Extremes | None:
+        """Return how far a sum, or what it adds up, has ranged in the source model."""
+        index = self.origins.get((value.owner, value.index))
+        if index is None or not self._probe:
+            return None
+        return self._probe(value.owner.parent_op().symbol).get(index)
+
     def run(self) -> None:
         """What keeps the results is tried before what rounds them."""
         used = _reached(self.module)
@@ -109,15 +113,18 @@ class Mender:
         needed = [own for own in on_nodes if own.when == "refused"]
         exact = [own for own in needed if own.allow != "rounding"]
         faster = [own for own in on_nodes if own.when == "faster"]
+        early = [own for own in whole if own.when in ("first", "always")]
         for subgraph in self._judged():
-            self._visit_whole(subgraph, [own for own in whole if own.when == "always"])
+            if subgraph in used and subgraph not in _reached(self.module):
+                continue  # The body of a loop that has been unrolled.
+            self._visit_whole(subgraph, early)
             self._sweep(subgraph, always)
             self._sweep(subgraph, exact)
             self._sweep(subgraph, needed if needed != exact else [])
             if self.has_shaped(subgraph):
                 self._sweep(subgraph, [*needed, *(o for o in on_nodes if o.when == "tidy")])
             self._sweep(subgraph, faster)
-            self._visit_whole(subgraph, [own for own in whole if own.when != "always"])
+            self._visit_whole(subgraph, [own for own in whole if own not in early])
         if self.applied:
             for subgraph in used - _reached(self.module):
                 self.module.body.block.erase_op(subgraph)
@@ -200,7 +207,7 @@ class Mender:
         for old, new in values.items():
             owner = cast(TflOp, old.owner)
             if new not in fresh and self._is_edge(old):
-                new = b.copied(new, tfl.type_of(old))
+                new = b.at(owner).copied(new, tfl.type_of(old))
                 fresh.add(new)
             if new in fresh and owner.names:
                 heir = cast(TflOp, new.owner)

@@ -14,7 +14,7 @@ from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 from qcompiler.tflite.records import Shape
 
-_ELEMENTWISE = """ABS ADD CAST CEIL COS DEQUANTIZE DIV ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU
+ELEMENTWISE = """ABS ADD CAST CEIL COS DEQUANTIZE DIV ELU EQUAL EXP FLOOR FLOOR_DIV FLOOR_MOD GELU
 GREATER GREATER_EQUAL HARD_SWISH LEAKY_RELU LESS LESS_EQUAL LOG LOGICAL_AND LOGICAL_NOT LOGICAL_OR
 LOGISTIC MAXIMUM MINIMUM MUL NEG NOT_EQUAL POW PRELU QUANTIZE RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1
 ROUND RSQRT SELECT SELECT_V2 SIGN SIN SQRT SQUARE SQUARED_DIFFERENCE SUB TANH"""
@@ -40,7 +40,7 @@ def _merged(whole: Shape, parts: Sequence[Shape]) -> list[Shape]:
     return list(zip(*merged, strict=True))
 
 
-@repair(_ELEMENTWISE, _SUMMARY)
+@repair(ELEMENTWISE, _SUMMARY)
 def flat_elementwise(op: Any, b: Edit) -> Replacement:
     """ADD([a, b, c, d, e, f], [e, f]) -> RESHAPE(ADD([abcd, ef], [1, ef]))"""
     if not _is_deep(op) or (op.op == "SELECT" and shape_of(op.condition) != shape_of(op.result)):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 ALLOWANCES = ("rounding", "interface")
 WHOLE_SUBGRAPH = "subgraph"
-When = Literal["always", "refused", "faster", "tidy"]
+When = Literal["always", "first", "refused", "faster", "tidy"]
 Replacement: TypeAlias = Any
 """A value or a list of them, a dict by old value, or None. For a whole subgraph, a bool."""
 
 _FAMILIES = "weights folding composites moves integers indexing layers arithmetic ranks stablehlo"
-_FAMILIES += " rounding structure"
+_FAMILIES += (
+    " rounding loops state recurrent norms ranges positions transposes copies edges structure"
+)
 """Modules with repairs. Where several repairs match a node, the first that works is taken."""
 
 
@@ -43,6 +45,7 @@ class Repair(RewritePattern):
     - refused: on a node that the runtime leaves to the CPU or fails on. New nodes are repaired in
       turn, and all is undone unless the runtime takes them.
     - always: wherever it matches, whatever that costs.
+    - first: on a whole subgraph, before the others, unless the model then fares worse.
     - faster: wherever it matches and the new nodes are taken, if the predicted latency falls.
     - tidy: the same, but only in a subgraph that another repair has changed.
     """
@@ -50,12 +53,14 @@ class Repair(RewritePattern):
     """What the user must allow. Without "rounding", the proof wants the same results."""
     needs_shapes: bool = True
     """False for one that is right at any size. It also runs in the bodies of loops."""
+    rounds: bool = False
+    """Whether the proof is as lenient as for "rounding", under another allowance."""
 
     def __post_init__(self) -> None:
         if self.allow not in (None, *ALLOWANCES):
             raise OptionError(f"allow is {self.allow!r}: choose from {', '.join(ALLOWANCES)}")
-        if self.when not in ("always", "refused", "faster", "tidy"):
-            raise OptionError(f"when is {self.when!r}: choose from always, refused, faster, tidy")
+        if self.when not in get_args(When):
+            raise OptionError(f"when is {self.when!r}: choose from {', '.join(get_args(When))}")
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         """Apply it alone, in a module that has a target and true shapes."""

@@ -13,7 +13,6 @@ from qcompiler.ops.movement.rearrange import mapped, move_of, rearranged, repeat
 from qcompiler.ops.pixels import LANES
 from qcompiler.qhpi import Op, OpRef, Shape
 
-_SUMS = ("q::QNN_ReduceSum", "q::QNN_ReduceMean")
 _MORE_PADDING = 1.25
 
 
@@ -66,8 +65,6 @@ def _before_move(op: Op, operands: Sequence[OpRef], parameters: Sequence[OpRef])
 
 def _pays(op: Op, source: OpRef, moved: Sequence[OpRef]) -> bool:
     result = op.outputs[0]
-    if any(map(op.producer_for, _SUMS)):
-        return False  # A sum looks for squares right before it, to keep them in float32.
     if source.definition.size != result.size:
         return source.definition.size < result.size
     return (

@@ -1,0 +1,127 @@
+"""Loops and branches whose course is known before the model runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from xdsl.context import Context
+from xdsl.ir import SSAValue
+
+from qcompiler.dialects import tfl
+from qcompiler.dialects.tfl.ops import subgraph_named
+from qcompiler.dialects.tfl.view import View, positions_of
+from qcompiler.errors import ModelError
+from qcompiler.passes.lowering.claims import lowering_for
+from qcompiler.passes.tfl.fold import FoldPass, fold
+from qcompiler.passes.tfl.repairs.edit import Edit, is_alike, shape_of
+from qcompiler.passes.tfl.repairs.faults import tensor_of
+from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Replacement, repair
+from qcompiler.tflite.records import Tensor
+
+_MOST_NODES = 8192
+"""That one loop may unroll into."""
+
+
+def _called(op: Any, symbol: str, arguments: Sequence[Tensor], b: Edit) -> View | None:
+    """Work out the shapes in one call, and the values that can be known. None if a shape cannot."""
+    callee: Any = subgraph_named(op, symbol)
+    view = View(callee, positions_of(b.mender.module), folded=False)
+    for tensor, given in zip(view.subgraph.inputs, arguments, strict=True):
+        tensor.shape, tensor.data, tensor.is_dynamic = given.shape, given.data, given.is_dynamic
+    stored = {tensor: tensor.shape for tensor in view.subgraph.tensors}
+    stored |= zip(view.subgraph.inputs, map(shape_of, callee.inputs), strict=True)
+    fold(view.subgraph, b.mender.registry)
+    for node in view.subgraph.nodes:
+        is_as_stored = all(tensor.shape == stored[tensor] for tensor in node.present_inputs)
+        is_sized = is_as_stored or lowering_for(node, b.mender.registry)
+        if not is_sized or any(tensor.is_dynamic for tensor in node.outputs):
+            return None
+    return view
+
+
+def _calls(op: Any, b: Edit) -> list[View] | None:
+    """Return the calls that a WHILE or an IF makes, without those of a condition."""
+    values = [replace(tensor_of(own), data=tfl.values_of(own), packed=None) for own in op.inputs]
+    if op.op == "IF":
+        if values[0].data is None:
+            return None
+        branch = op.then_subgraph_index if values[0].data.item() else op.else_subgraph_index
+        call = _called(op, branch, values[1:], b)
+        return [call] if call else None
+    calls: list[View] = []
+    while test := _called(op, op.cond_subgraph_index, values, b):
+        if (goes_on := test.subgraph.outputs[0].data) is None:
+            return None
+        if not goes_on.item():
+            return calls
+        call = _called(op, op.body_subgraph_index, values, b)
+        if not call or (len(calls) + 1) * max(len(call.ops), 1) > _MOST_NODES:
+            return None
+        calls.append(call)
+        values = call.subgraph.outputs
+    return None
+
+
+def _inlined(
+    call: View, arguments: Sequence[SSAValue], shared: dict[Any, SSAValue], b: Edit
+) -> list[SSAValue]:
+    """`shared` has the copies of the callee's weights, which all calls read."""
+    values = {**shared, **dict(zip(call.op.inputs, arguments, strict=True))}
+    op: Any
+    for op in list(call.op.block.ops)[:-1]:
+        if not isinstance(op, tfl.NodeOp):
+            if op.results[0] not in shared:
+                b.insert(copy := op.clone(values)).properties.pop("names", None)
+                shared[op.results[0]] = copy.results[0]
+            continue
+        tensors = [replace(t, shape_signature=None) for t in call.nodes[op].outputs]
+        types = [*map(tfl.TensorType.of_tensor, tensors)]
+        if tensors and all(t.is_constant and not t.packed for t in tensors):
+            results = [b.constant(t.values, t.type, t.quantization) for t in tensors]
+        else:
+            operands = [values[value] for value in op.operands]
+            if op.op == "CONCATENATION":  # A list of tensors grows by joins with empty slices.
+                operands = [own for own in operands if 0 not in shape_of(own)] or operands
+            is_idle = op.op in ("CONCATENATION", "CAST") and len(operands) == 1
+            if is_idle and is_alike(tfl.type_of(operands[0]), types[0]):
+                results = operands
+            else:
+                properties = {key: own for key, own in op.properties.items() if key != "names"}
+                copy = op.create(operands=operands, result_types=types, properties=properties)
+                results = list(b.insert(copy).results)
+        values.update(zip(op.results, results, strict=True))
+    return [values[value] for value in call.op.outputs]
+
+
+@repair(WHOLE_SUBGRAPH, "unroll loops whose count is fixed", when="first")
+def unroll_loops(subgraph: Any, b: Edit) -> Replacement:
+    """WHILE(i < 3) -> its body three times; IF(constant) -> that branch"""
+    mender, tried, is_changed = b.mender, set(), False
+    while op := next(
+        (
+            op
+            for op in subgraph.block.ops
+            if isinstance(op, tfl.WhileOp | tfl.IfOp) and op not in tried
+        ),
+        None,
+    ):
+        tried.add(op)
+        try:
+            calls = _calls(op, b) if len(mender.drafted) < 4 * _MOST_NODES else None
+        except ModelError:  # LiteRT would fail in that call too.
+            calls = None
+        if calls is None:
+            continue
+        here, first, shared = b.at(op), len(mender.drafted), dict[Any, SSAValue]()
+        values = op.operands[op.op == "IF" :]
+        for call in calls:
+            values = _inlined(call, values, shared, here)
+        used = {old: new for old, new in zip(op.results, values, strict=True) if old.uses}
+        mender.replace(used, mender.drafted[first:], here)
+        if op.parent:
+            here.rewriter.erase(op)
+        for made in reversed(mender.drafted[first:]):
+            mender.erase_if_dead(made)
+        FoldPass().apply(Context(), mender.module)  # What follows may have a shape only now.
+        is_changed = True
+    return is_changed
