@@ -11,6 +11,7 @@ from qcompiler.passes.lowering.framework import Lowering
 @cache
 def builtin_lowerings() -> dict[str, Lowering]:
     """Gather the list `LOWERINGS` of every module in this folder that has one."""
-    names = [name for _, name, _ in iter_modules([str(Path(__file__).parent)]) if name != "lower"]
+    found = (name for _, name, _ in iter_modules([str(Path(__file__).parent)]))
+    names = [name for name in found if name not in ("lower", "dilation")]  # These work on the IR.
     modules = (import_module(f"{__package__}.{name}") for name in names)
     return {own.op: own for module in modules for own in getattr(module, "LOWERINGS", ())}
