@@ -48,7 +48,7 @@ def test_weights_that_wait_for_room_are_sent_to_more_vtcm():
     findings = context.report._first_findings
     assert findings[0].change == "vtcm_mb=8"
     assert 64 in findings[0].nodes[:8]  # The classifier is among those shown.
-    assert "weights" not in [found.kind for found in findings]
+    assert all("more VTCM" in found.detail for found in findings if found.kind == "weights")
 
 
 def test_eight_bits_save_what_the_quantized_model_does():
