@@ -5,15 +5,17 @@ python benchmarks/language_models.py ../shared/zoo/llm.csv
 
 import argparse
 import csv
+import os
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from decoders import DECODERS, PREFILL_TOKENS, write_decoder
-from measure import best_of, milliseconds, print_table
+from measure import milliseconds, print_table
 
 import qcompiler as qc
 
@@ -40,9 +42,10 @@ def main():
         def build(label, size):
             model, blob = Path(scratch, "model.tflite"), Path(scratch, "model.qctx")
             write_decoder(model, size, arguments.context)
-            seconds, peak = _compile(model, blob, arguments.target)
+            *times, peak = _compile(model, blob, arguments.target)
             sizes = (model.stat().st_size, blob.stat().st_size, peak)
-            compiles.append([label, f"{seconds:.1f} s", *(f"{n / 1e6:,.0f} MB" for n in sizes)])
+            seconds = [f"{own:.1f} s" for own in times]
+            compiles.append([label, *seconds, *(f"{n / 1e6:,.0f} MB" for n in sizes)])
             return qc.load(blob)
 
         for name in arguments.models:
@@ -53,7 +56,8 @@ def main():
                 _time_host(context)
                 for layers in (2, 20):
                     build(f"the same, with {layers} layers", DECODERS[name]._replace(layers=layers))
-    print_table("Compiles", ["Model", "Time", "File", "Blob", "Peak private memory"], compiles)
+    header = ["Model", "Time", "CPU time", "File", "Blob", "Peak private memory"]
+    print_table("Compiles", header, compiles)
     header = [
         "Model",
         *(h for kind in ("Decode", "Prefill") for h in (kind, "Published", "Agrees")),
@@ -62,9 +66,9 @@ def main():
 
 
 def _compile(model, blob, target):
-    """Return the time of `qcompiler compile`, and its peak memory outside mapped files."""
+    """Return the time and CPU time of `qcompiler compile`, and its peak memory outside files."""
     flags = ["-o", blob, "--runtime", "qnn", "--target", target, "--strict"]
-    start, peak = time.perf_counter(), 0
+    start, used, peak = time.perf_counter(), _child_seconds(), 0
     command = [sys.executable, "-m", "qcompiler", "compile", model, *flags]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
@@ -73,7 +77,11 @@ def _compile(model, blob, target):
             time.sleep(0.02)
     if child.returncode:
         sys.exit("the compile failed")
-    return time.perf_counter() - start, peak
+    return time.perf_counter() - start, _child_seconds() - used, peak
+
+
+def _child_seconds():
+    return os.times().children_user + os.times().children_system
 
 
 def _rates(context, published):
@@ -98,12 +106,16 @@ def _time_host(context):
     specs = context.signature_inputs("decode")
     inputs = {s.name: np.ones(s.shape, s.dtype) for s in specs if "kv_cache" not in s.name}
     weights = np.ones(_weight_bytes(DECODERS[_ONE_BILLION]) // 8, np.uint64)
-    token, one_pass = best_of(
-        lambda: context.run(inputs, signature="decode", threads=1),
-        lambda: np.bitwise_or.reduce(weights),
-    )
+    functions = partial(context.run, inputs, signature="decode", threads=1), weights.max
+    token, one_pass = np.min([[*map(_cpu_seconds, functions)] for _ in range(15)], axis=0)
     row = [_ONE_BILLION, milliseconds(token), milliseconds(one_pass), f"{token / one_pass:.2f}"]
     print_table("Decoding on the host", ["Model", "A token", "One pass", "Ratio"], [row])
+
+
+def _cpu_seconds(function):
+    start = time.process_time()
+    function()
+    return time.process_time() - start
 
 
 def _weight_bytes(size):

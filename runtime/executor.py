@@ -18,7 +18,7 @@ from qcompiler.runtime.launches import BoundLaunch
 from qcompiler.runtime.memory import Workspace, address_of
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
-from qcompiler.runtime.transfers import BoundTransfer
+from qcompiler.runtime.transfers import BoundTransfer, skippable
 
 __all__ = ["Executor", "Observer", "instruction_sets"]
 
@@ -54,7 +54,7 @@ class Executor:
         self._constants = constants
         self._registry = registry
         self._workspace = workspace or Workspace()
-        self._bind()
+        self._bind(skips=True)
 
     def run(
         self,
@@ -74,8 +74,11 @@ class Executor:
             raise OptionError(f"threads is {threads!r}: give a whole number, 1 or more")
         threads = min(int(threads), self._useful_threads)
         with self._workspace.lock:
-            if self._generation != self._workspace.generation:
-                self._bind()
+            skips = not (checked or observe)
+            if self._generation != self._workspace.generation or (
+                self._skippable and skips != self._skips
+            ):
+                self._bind(skips)
             self._set_inputs(inputs)
             try:
                 if checked:
@@ -93,18 +96,26 @@ class Executor:
                     self._loop.end_threads()
             return [data if is_kept else data.copy() for data, is_kept in self._outputs]
 
-    def _bind(self) -> None:
+    def _bind(self, skips: bool) -> None:
+        """If it `skips`, kernels read weights and caches where they lie, and not from TCM."""
         program, generation = self.program, self._workspace.generation
         binder = Binder(program, self._constants, self._registry, self._workspace, self._kept)
-        self._arenas = binder.arenas
+        self._arenas, self._skippable = binder.arenas, skippable(program)
         self._inputs = [binder.arenas.bytes_of(buffer) for buffer in program.inputs]
         kept = {id(data) for data in self._kept.values()}
         self._outputs = [
             (binder.arenas.bytes_of(buffer), id(binder.arenas.apart.get(buffer)) in kept)
             for buffer in program.outputs
         ]
+        transfers = {
+            index: BoundTransfer(task, binder.arenas)
+            for index, task in enumerate(program.tasks)
+            if isinstance(task, Transfer)
+        }
+        for index in self._skippable if skips else ():
+            transfers[index].skip()
         self._tasks = [
-            BoundTransfer(task, binder.arenas)
+            transfers[index]
             if isinstance(task, Transfer)
             else BoundLaunch(program, index, binder.operands(index, task), self.instruction_set)
             for index, task in enumerate(program.tasks)
@@ -116,7 +127,7 @@ class Executor:
         self._loop = Loop(steps) if any(self._in_loop) else None
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
-        self._generation = generation
+        self._generation, self._skips = generation, skips
 
     def _set_inputs(self, inputs: Sequence[Array]) -> None:
         if len(inputs) != len(self._inputs):
@@ -176,9 +187,9 @@ class Executor:
 def _step(task: Launch | Transfer, bound: BoundLaunch | BoundTransfer) -> LoopEntry | None:
     if (call := bound.loop_call) is None:
         return None
-    if isinstance(task, Transfer):
-        return LoopEntry(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES)
-    return LoopEntry(call, task.slices, task.cycles >= _SHARED_LAUNCH_CYCLES)
+    if isinstance(bound, BoundTransfer):
+        return LoopEntry(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES and not bound.is_empty)
+    return LoopEntry(call, bound.slices, task.cycles >= _SHARED_LAUNCH_CYCLES)
 
 
 def _host_cores() -> int:

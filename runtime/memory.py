@@ -14,11 +14,10 @@ from qcompiler.forks import after_fork
 from qcompiler.qhpi import Array, Layout, MemLoc, Shape, Tensor, chunked_layout
 from qcompiler.qhpi.layouts import is_flat, stored_bytes
 from qcompiler.qhpi.tensor import block_offsets
-from qcompiler.runtime.program import Buffer, Format, Memory, Program, View
+from qcompiler.runtime.program import Format, Memory, Program, View
 
 _HOST_PAGE_BYTES = 4096
 _MOST_ROUNDED_BYTES = 1 << 30
-_EDGES = (Memory.INPUT, Memory.OUTPUT)
 
 
 def allocate(size: int) -> Array:
@@ -135,8 +134,9 @@ class Arenas:
     ) -> None:
         """`apart` has the bytes of the buffers that lie outside their areas."""
         self.apart = apart
-        records = ((program.buffers[buffer], array) for buffer, array in apart.items())
-        self._apart_stores = {record: _store(array, record.memory) for record, array in records}
+        self._apart_stores = {
+            at: _store(own, program.buffers[at].memory) for at, own in apart.items()
+        }
         sizes = high_water_marks(program) | {Memory.TCM: program.machine.tcm_bytes}
         self._shared = {memory: workspace.area(memory, size) for memory, size in sizes.items()}
         self.areas = {memory: self._shared[memory][:size] for memory, size in sizes.items()}
@@ -153,19 +153,21 @@ class Arenas:
 
     def address(self, buffer: int) -> int:
         """Return where a buffer lies on the host."""
-        store, offset = self._place(self._buffers[buffer])
+        store, offset = self._place(buffer)
         return store.base + offset
 
     def bytes_of(self, buffer: int) -> Array:
         """Return the bytes that hold a buffer's elements, its layout's padding included."""
-        record = self._buffers[buffer]
-        store, offset = self._place(record)
-        return store.array[offset : offset + self.geometries[record.format].nbytes]
+        store, offset = self._place(buffer)
+        return store.array[offset : offset + self.geometry(buffer).nbytes]
+
+    def move(self, buffer: int, array: Array) -> None:
+        """Say that a buffer lies elsewhere, before any tensor is made of it."""
+        self._apart_stores[buffer] = _store(array, self._buffers[buffer].memory)
 
     def output(self, buffer: int, indirect: bool) -> Tensor:
         """Return a whole buffer as a tensor that can be written."""
-        record = self._buffers[buffer]
-        geometry, (store, offset) = self.geometries[record.format], self._place(record)
+        geometry, (store, offset) = self.geometry(buffer), self._place(buffer)
         return Tensor(
             geometry.definition,
             geometry.layout,
@@ -188,7 +190,7 @@ class Arenas:
         geometry = self.geometries[view.format]
         if not geometry.nbytes:
             return self._empty(geometry, indirect)
-        store, offset = self._place(self._buffers[view.pieces[0].buffer])
+        store, offset = self._place(view.pieces[0].buffer)
         padding, table = self._block_table(view, offset) if indirect else (None, None)
         return Tensor(
             geometry.definition,
@@ -213,9 +215,10 @@ class Arenas:
             block_offsets=geometry.block_offsets if indirect else None,
         )
 
-    def _place(self, buffer: Buffer) -> tuple[_Store, int]:
-        if buffer.memory in _EDGES and (store := self._apart_stores.get(buffer)):
+    def _place(self, index: int) -> tuple[_Store, int]:
+        if store := self._apart_stores.get(index):
             return store, 0
+        buffer = self._buffers[index]
         if store := self._stores.get(buffer.memory):
             return store, buffer.offset
         if (store := self._constant_stores.get(buffer.offset)) is None:

@@ -152,8 +152,10 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
             "spills",
             f"{moved}, through {size(s.spill_buffer_bytes)}" if s.spill_bytes else "none",
         )
-    for output in s.inexact_outputs:
+    for output in s.inexact_outputs[:4]:
         yield "inexact", f"output {output.name!r} may differ from LiteRT's ({output.reason})"
+    if more := len(s.inexact_outputs[4:]):
+        yield "inexact", f"so may {counted(more, 'more output')}"
     for reason, nodes in s.widened.items():
         yield "widened", f"in {counted(len(nodes), 'node')}, {reason}"
     for key, count in s.other_fallbacks.items():

@@ -5,6 +5,10 @@
 
 #define ROWS 4 // Of the matrix, in a tile.
 #define MOST_INPUTS 4
+// A matrix is read once, from memory, which is fastest as several streams. So a tile's rows lie
+// apart, and each is fetched some bytes ahead.
+#define APART (LANES / ROWS)
+#define AHEAD 1024
 
 struct dot {
     struct image input, output, matrix;
@@ -19,7 +23,7 @@ struct dot {
 struct tile {
     const uint8_t *rows[ROWS], *x;
     const float *scales[ROWS]; // One for each word.
-    int64_t pitch, first, end;
+    int64_t ahead, pitch, first, end;
     void *sums; // ROWS for each row of the input.
 };
 
@@ -209,24 +213,27 @@ INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch,
     const uint8_t *rows = group_rows(d, p, batch, y, group * LANES, count, &pitch, set);
     if (d->blocks) spread_scales(d, p, group * LANES, count);
     int inputs = staged == 1 ? 1 : p->tiles->inputs;
+    struct tile t = {.ahead = pitch < AHEAD / 2 ? LANES * pitch : AHEAD, .pitch = p->pitch};
     for (int64_t at = 0; at < staged; at += inputs) {
-        words sums[MOST_INPUTS] = {0};
-        int64_t totals[MOST_INPUTS][LANES] = {0};
-        for (int64_t step = 0; step < p->steps; step += p->run) {
-            for (int64_t first = 0; first < count; first += ROWS) {
-                int32_t made[MOST_INPUTS][ROWS];
-                struct tile t = {.x = p->staged + at * p->pitch, .pitch = p->pitch, step,
-                                 MIN(step + p->run, p->steps), made};
-                for (int n = 0; n < ROWS; n++) {
-                    int64_t own = MIN(first + n, count - 1);
-                    t.rows[n] = rows + own * pitch;
-                    t.scales[n] = p->scales + own * p->steps * p->tiles->vector_bytes / 4;
-                }
-                p->multiply(&t, inputs);
-                for (int i = 0; i < inputs; i++) memcpy(sums[i].ints + first, made[i], sizeof *made);
+        int32_t made[MOST_INPUTS][ROWS];
+        words sums[MOST_INPUTS];
+        int64_t totals[MOST_INPUTS][LANES];
+        t.x = p->staged + at * p->pitch, t.sums = made;
+        for (int64_t first = 0; first < APART; first++) {
+            UNROLLED for (int n = 0; n < ROWS; n++) {
+                int64_t own = MIN(first + n * APART, count - 1);
+                t.rows[n] = rows + own * pitch;
+                t.scales[n] = p->scales + own * p->steps * p->tiles->vector_bytes / 4;
             }
-            for (int i = 0; !is_float(type) && i < inputs; i++)
-                EACH_LANE totals[i][lane] += sums[i].ints[lane];
+            for (t.first = 0; t.first < p->steps; t.first = t.end) {
+                t.end = MIN(t.first + p->run, p->steps);
+                p->multiply(&t, inputs);
+                for (int i = 0; i < inputs; i++)
+                    UNROLLED for (int n = 0, lane = first; n < ROWS; n++, lane += APART) {
+                        if (is_float(type)) sums[i].ints[lane] = made[i][n];
+                        else totals[i][lane] = made[i][n] + (t.first ? totals[i][lane] : 0);
+                    }
+            }
         }
         for (int i = 0; i < MIN(inputs, staged - at); i += p->halves) {
             if (p->halves == 2) EACH_LANE totals[i][lane] += 256 * totals[i + 1][lane];

@@ -26,10 +26,13 @@ TARGET INLINE INTS SET(add)(INTS a, INTS b, int is_real) {
 TARGET INLINE void SET(tile)(const struct tile *t, int bits, int is_real, int is_scaled,
                              int inputs) {
     int planes = (is_real ? 32 : 16) / bits, count = inputs * ROWS;
-    INTS sums[INPUTS * ROWS] = {0};
+    INTS sums[INPUTS * ROWS];
+    UNROLLED for (int n = 0; n < count; n++) sums[n] = (INTS){0};
     for (int64_t step = t->first; step < t->end; step++) {
         UNROLLED for (int row = 0; row < ROWS; row++) {
-            INTS packed = ((const INTS *)t->rows[row])[step];
+            const INTS *at = (const INTS *)t->rows[row] + step;
+            __builtin_prefetch((const void *)((uintptr_t)at + t->ahead));
+            INTS packed = *(const volatile INTS *)at; // Or the compiler loads it for each plane.
             _Pragma("GCC unroll 16") for (int plane = 0; plane < planes; plane++) {
                 INTS weights = SET(plane)(packed, plane, bits, is_real);
                 if (is_scaled) weights = (INTS)((REALS)weights * ((const REALS *)t->scales[row])[step]);

@@ -30,8 +30,8 @@ INLINE int32_t scale_double(int32_t sum, int32_t mantissa, int32_t exponent) {
 // One rounding, of a product with the mantissa's top 16 bits.
 INLINE int32_t scale_wide(int64_t sum, int32_t mantissa, int32_t exponent) {
     int64_t narrow = MIN(((int64_t)mantissa + (1 << 15)) >> 16, 32767);
-    uint32_t right = (15 - exponent) & 63;
-    return (int32_t)((sum * narrow + (int64_t)(1ull << right >> 1)) >> right);
+    int64_t right = (15 - exponent) & 63, product = sum * narrow;
+    return (int32_t)((product >> right) + (product * 2 >> right & 1)); // This form vectorizes.
 }
 
 // Adding this to a magnitude, then truncating, rounds ties away from zero and nothing else up.
