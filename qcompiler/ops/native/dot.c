@@ -6,9 +6,8 @@
 #define ROWS 4 // Of the matrix, in a tile.
 #define MOST_INPUTS 4
 // A matrix is read once, from memory, which is fastest as several streams. So a tile's rows lie
-// apart, and each is fetched some bytes ahead.
+// apart, and each fetches its like in the next group.
 #define APART (LANES / ROWS)
-#define AHEAD 1024
 
 struct dot {
     struct image input, output, matrix;
@@ -213,7 +212,7 @@ INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch,
     const uint8_t *rows = group_rows(d, p, batch, y, group * LANES, count, &pitch, set);
     if (d->blocks) spread_scales(d, p, group * LANES, count);
     int inputs = staged == 1 ? 1 : p->tiles->inputs;
-    struct tile t = {.ahead = pitch < AHEAD / 2 ? LANES * pitch : AHEAD, .pitch = p->pitch};
+    struct tile t = {.ahead = LANES * pitch, .pitch = p->pitch};
     for (int64_t at = 0; at < staged; at += inputs) {
         int32_t made[MOST_INPUTS][ROWS];
         words sums[MOST_INPUTS];

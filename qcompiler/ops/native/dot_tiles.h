@@ -31,7 +31,7 @@ TARGET INLINE void SET(tile)(const struct tile *t, int bits, int is_real, int is
     for (int64_t step = t->first; step < t->end; step++) {
         UNROLLED for (int row = 0; row < ROWS; row++) {
             const INTS *at = (const INTS *)t->rows[row] + step;
-            __builtin_prefetch((const void *)((uintptr_t)at + t->ahead));
+            __builtin_prefetch((const void *)((uintptr_t)at + t->ahead), 0, 2);
             INTS packed = *(const volatile INTS *)at; // Or the compiler loads it for each plane.
             _Pragma("GCC unroll 16") for (int plane = 0; plane < planes; plane++) {
                 INTS weights = SET(plane)(packed, plane, bits, is_real);
