@@ -1,4 +1,4 @@
-"""Compile a model, run it from a saved blob, and hold the result against LiteRT.
+"""Optimize a model, compile it, run it from a saved blob, and hold the result against LiteRT.
 
 python examples/demo.py [MODEL.tflite]
 """
@@ -12,7 +12,7 @@ import numpy as np
 import qcompiler as qc
 
 HERE = Path(__file__).parent
-EXAMPLE = HERE / "shapes_int8.tflite"
+EXAMPLE = HERE / "shapes_int4.tflite"
 SHAPES = ["circle", "square", "triangle", "cross", "ring"]
 
 
@@ -26,13 +26,15 @@ def name_the_shapes(context: qc.Context) -> None:
 
 
 def main(model: Path) -> bool:
+    print(result := qc.optimize(model), end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
-        qc.compile(model).save(blob := Path(folder, "model.qctx"))
+        result.save(optimized := Path(folder, "optimized.tflite"))
+        qc.compile(optimized).save(blob := Path(folder, "model.qctx"))
         context = qc.load(blob)
         print(context.summary, end="\n\n")
         if model == EXAMPLE:
             name_the_shapes(context)
-    verification = qc.verify(model)
+    verification = qc.verify(result.model)
     print(verification)
     return verification.ok
 

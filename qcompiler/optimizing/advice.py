@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from qcompiler.passes.tfl.repairs.hints import without_hint
+from qcompiler.passes.tfl.repairs.hints import allowance_in, without_hint
 from qcompiler.report.figures import Figures
 
 _DATA_SHAPES = (
@@ -76,12 +76,16 @@ def advice_for(summaries: Mapping[str | None, Figures]) -> list[Advice]:
     found: dict[object, Advice] = {}
     for obstacle in next(iter(summaries.values())).obstacles:
         text = _BY_RULE.get(obstacle.rule) or without_hint(obstacle.remedy)
+        if allow := allowance_in(obstacle.remedy):
+            text = f"Give --allow {allow}. Or: {text}"
         found.setdefault(obstacle.rule, Advice(None, "", obstacle.rule, (), obstacle.offense, text))
     for key, summary in summaries.items():
         fallbacks = {fallback.node: fallback for fallback in summary.fallbacks}
         for blocker in summary.blockers:
             first = fallbacks[blocker.nodes[0]]
             text = _BY_OP.get(first.op) or _BY_RULE.get(first.rule) or without_hint(first.remedy)
+            if allow := allowance_in(first.remedy):
+                text = f"Give --allow {allow}. Or: {text}"
             if first.op.startswith("Flex"):
                 text = f"Replace tf.raw_ops.{first.op[4:]}, and convert without SELECT_TF_OPS."
             fields = first.op, first.rule, blocker.nodes, first.offense, text

@@ -27,11 +27,19 @@ from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import run_oracle_calls
 from qcompiler.optimizing.edges import changed_edges
 from qcompiler.optimizing.own import own_repairs
-from qcompiler.optimizing.proof import Calls, DisprovedError, Proof, Prover, spec_of
+from qcompiler.optimizing.proof import (
+    Calls,
+    DisprovedError,
+    Proof,
+    Prover,
+    UnrunnableError,
+    spec_of,
+)
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
 from qcompiler.passes.tfl.repairs.mender import Extremes, chosen_repairs
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair
 from qcompiler.passes.tfl.shapes import for_litert
+from qcompiler.qhpi import Array
 from qcompiler.running.packages import registry_of
 from qcompiler.running.tensors import TensorSpec
 from qcompiler.runtime.manifest import find_signature
@@ -118,6 +126,8 @@ class _Samples:
     data: Data | None
     signature: str | None
     seed: int
+    most_id: int = 7
+    """Of seeded ids and positions. A table, as of token types, may have fewer rows."""
 
     def __post_init__(self) -> None:
         self._manifest = self.search.source.manifest
@@ -137,7 +147,9 @@ class _Samples:
             if self.data and graph.index == self._fed:
                 positions = {index: at for at, (index, _) in enumerate(names)}
                 aliases = {name: positions[i] for name, i in entry.inputs.items()} if entry else {}
-                calls = (sample.inputs() for sample in self.data.samples(specs, aliases))
+                calls: Iterator[Any] = (
+                    sample.inputs() for sample in self.data.samples(specs, aliases)
+                )
             else:
                 calls = self._seeded(specs, sum(node.macs for node in graph.nodes))
             while some := list(islice(calls, _CALLS_IN_A_RUN)):
@@ -163,11 +175,15 @@ class _Samples:
                         found[index] = Extremes(sizes.min(initial=least), sizes.max(initial=most))
         return found
 
-    def _seeded(self, specs: Sequence[TensorSpec], macs: int) -> Any:
+    def _seeded(self, specs: Sequence[TensorSpec], macs: int) -> Iterator[list[Array]]:
         for spec in (spec for spec in specs if spec.dtype.kind == "O"):
             raise InputError(f"cannot make up values for input {spec.name!r}: give data")
         count = 1 + (macs <= _MOST_MACS_FOR_TWO_SEEDS)
-        return (seeded_inputs(specs, self.seed + at) for at in range(count))
+        for at in range(count):
+            arrays = seeded_inputs(specs, self.seed + at)
+            are_ids = (own.dtype.kind in "iu" and own.dtype.itemsize > 2 for own in arrays)
+            pairs = zip(arrays, are_ids, strict=True)
+            yield [np.asarray(own & self.most_id) if is_id else own for own, is_id in pairs]
 
 
 def _prove(search: Search, candidate: Candidate, samples: _Samples) -> Proof | None:
@@ -189,6 +205,10 @@ def _proven(
         candidate = search.best(repairs, left_out)
         try:
             return candidate, _prove(search, candidate, samples)
+        except UnrunnableError:
+            if not samples.most_id:
+                raise
+            samples.most_id //= 4
         except DisprovedError as failure:
             left_out |= failure.culprits or dict.fromkeys(
                 _blamed(search, candidate, repairs, left_out, samples), failure.reason

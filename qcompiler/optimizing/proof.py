@@ -14,6 +14,7 @@ from qcompiler.compiling.repairing import Candidate, LeftOut, Rewritten
 from qcompiler.errors import InputError
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.inputs import seeded_inputs
+from qcompiler.litert.interpreter import Kernels
 from qcompiler.litert.oracle import OracleResult, run_oracle_calls
 from qcompiler.passes.tfl.repairs.mender import Applied
 from qcompiler.qhpi import Array
@@ -26,6 +27,9 @@ from qcompiler.verifying.measure import Difference, difference
 MIN_SNR_DB = 50.0
 MIN_ROUNDED_SNR_DB = 20.0
 """For one node of a repair that rounds. A dynamic-range layer alone is often near 35 dB."""
+
+_OF_XNNPACK = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
+"""MediaPipe's custom ops, which only LiteRT's default delegate has."""
 
 Calls = Sequence[Sequence[Array]]
 """Sets of inputs, which run in turn on one interpreter."""
@@ -42,6 +46,10 @@ class Proof:
     """Of the output that differs most: infinite if all are equal."""
     unproven: set[str] = field(default_factory=set)
     """Custom ops that LiteRT lacks. What follows them was given made-up values in both files."""
+
+
+class UnrunnableError(InputError):
+    """LiteRT fails on the source model."""
 
 
 class DisprovedError(Exception):
@@ -68,6 +76,9 @@ class Prover:
     proof: Proof
 
     def __post_init__(self) -> None:
+        self._kernels: Kernels = "auto"
+        self._made_up: dict[int, Array] = {}
+        """For the results of custom ops that LiteRT lacks, by the source model's tensor."""
         varying = _varying(self.entry.subgraph)
         self._pairs = {new: old for new, old in self.entry.origins.items() if new in varying}
         self._producers = {t.index: n for n in self.entry.subgraph.nodes for t in n.outputs}
@@ -81,7 +92,7 @@ class Prover:
         try:
             expected = self._run(self.source, calls, [*self._pairs.values()])
         except LiteRTError as error:
-            raise InputError(
+            raise UnrunnableError(
                 f"the model must run for a change to be proven, and it does not: {error}. "
                 "If its inputs are the cause, give real ones as data"
             ) from error
@@ -130,7 +141,8 @@ class Prover:
         self, old: OracleResult, new: OracleResult
     ) -> Iterator[tuple[Tensor, Difference]]:
         for index, values in new.tensors.items():
-            if (expected := old.tensors.get(self._pairs[index])) is not None:
+            expected = old.tensors.get(self._pairs[index])
+            if expected is not None and self._pairs[index] not in self._made_up:
                 tensor = self.entry.subgraph.tensors[index]
                 yield tensor, difference(values, expected, spec_of(tensor))
 
@@ -140,6 +152,8 @@ class Prover:
         changes = self.entry.interface.outputs
         for at, expected in enumerate(old.outputs):
             tensor, values = self.entry.subgraph.outputs[at], new.outputs[at]
+            if self._pairs.get(tensor.index) in self._made_up:
+                continue
             if at in changes:
                 values = changes[at](values)
                 tensor = Tensor(tensor.index, tensor.name, values.dtype.name.upper(), values.shape)
@@ -156,8 +170,12 @@ class Prover:
     def _run_repaired(
         self, calls: Calls, substitutes: Mapping[int, Array] | None = None
     ) -> list[OracleResult]:
+        """What has replaced a custom op that LiteRT lacks gives the same made-up values."""
+        given = {
+            new: self._made_up[old] for new, old in self._pairs.items() if old in self._made_up
+        }
         try:
-            return self._run(self.repaired, calls, [*self._pairs], substitutes)
+            return self._run(self.repaired, calls, [*self._pairs], given | dict(substitutes or {}))
         except LiteRTError as error:
             raise DisprovedError(str(error)) from None
 
@@ -173,7 +191,7 @@ class Prover:
                 return run_oracle_calls(
                     model,
                     calls,
-                    kernels="auto",
+                    kernels=self._kernels,
                     all_tensors=tensors,
                     input_shapes={at: array.shape for at, array in enumerate(calls[0])},
                     signature=self.signature,
@@ -182,14 +200,19 @@ class Prover:
             except LiteRTError as error:
                 if not error.lacking_op:
                     raise
+                if error.lacking_op in _OF_XNNPACK and self._kernels == "auto":
+                    self._kernels = "default"
+                    continue
                 self.proof.unproven.add(error.lacking_op)
+                is_source = substitutes is None
                 model, made_up = _without(model, error.lacking_op, self.signature, error)
-                calls = [[*call, *made_up] for call in calls]
+                self._made_up |= made_up if is_source else {}
+                calls = [[*call, *made_up.values()] for call in calls]
 
 
 def _without(
     source: ModelSource, op: str, signature: str | None, error: LiteRTError
-) -> tuple[bytes, list[Array]]:
+) -> tuple[bytes, dict[int, Array]]:
     """Make inputs of a custom op's results, and return seeded values for them."""
     model = read_model(source)
     index = next((own.subgraph for own in model.signatures if own.key == signature), 0)
@@ -199,7 +222,8 @@ def _without(
     results = [tensor for node in lacking for tensor in node.outputs]
     nodes = [node for node in subgraph.nodes if node not in lacking]
     model.subgraphs[index] = replace(subgraph, inputs=[*subgraph.inputs, *results], nodes=nodes)
-    return write_model(model), seeded_inputs(results)
+    indices = (tensor.index for tensor in results)
+    return write_model(model), dict(zip(indices, seeded_inputs(results), strict=True))
 
 
 def _varying(subgraph: Subgraph) -> set[int]:

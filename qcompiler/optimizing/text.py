@@ -1,6 +1,7 @@
 """An optimization as text for a terminal."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from qcompiler.optimizing.edges import Edge
@@ -102,7 +103,8 @@ def _advice(result: Optimization) -> Iterator[str]:
     yield from ["To change in the source model"] * bool(advice)
     for own, following in zip(advice, [*advice[1:], None], strict=False):
         prefix = f"{own.signature}: " * bool(own.signature and len(result.signatures) > 1)
+        offense = re.sub(r" \('.{60,}?'\)", "", own.offense)  # Exporters' names run to pages.
         nodes = f"{prefix}{own.op}, node{'s' * (len(own.nodes) > 1)} {_listed(own.nodes)}"
-        yield f"  {nodes if own.nodes else 'The compile FAILS'}: {own.offense} [{own.rule}]"
+        yield f"  {nodes if own.nodes else 'The compile FAILS'}: {offense} [{own.rule}]"
         if not following or following.text != own.text:
             yield f"    {own.text}"

@@ -3,9 +3,9 @@
 import numpy as np
 
 from qcompiler.compiling.options import CompileOptions
+from qcompiler.compiling.repairing import Search
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import run_oracle
-from qcompiler.compiling.repairing import Search
 from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
 from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.running.packages import registry_of

@@ -10,3 +10,8 @@ def with_hint(remedy: str, allow: str | None) -> str:
 
 def without_hint(remedy: str) -> str:
     return re.sub(r"^`qcompiler optimize[^`]*` repairs this. By hand: ", "", remedy)
+
+
+def allowance_in(remedy: str) -> str | None:
+    found = re.match(r"`qcompiler optimize --allow (\w+)`", remedy)
+    return found and found[1]
