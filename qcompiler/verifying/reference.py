@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.errors import UnsupportedError
 from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.corrections import Correction
 from qcompiler.litert.oracle import run_oracle
@@ -66,7 +65,10 @@ def ask_litert(
             lacking = [n for n in nodes if n.is_custom and n.op == error.lacking_op]
             if not lacking:
                 raise
-        lent |= {t.index: _whole(node, found[t.index]) for node in lacking for t in node.outputs}
+        lacking = _with_fused_readers(lacking, nodes, found)
+        results = ((t.index, found[t.index]) for node in lacking for t in node.outputs)
+        # Nothing reads a part that was never computed.
+        lent |= {index: np.ma.getdata(values) for index, values in results if values is not None}
         nodes = [node for node in nodes if node not in lacking]
         edges = [*subgraph.inputs, *(subgraph.tensors[index] for index in lent)]
         model.subgraphs[graph.index] = replace(subgraph, inputs=edges, nodes=nodes)
@@ -113,10 +115,14 @@ def _as_weight_only(subgraph: Subgraph, graph: Graph) -> bool:
     return len(subgraph.tensors) > count
 
 
-def _whole(node: Node, values: Array | None) -> Array:
-    if values is None:
-        raise UnsupportedError(
-            f"LiteRT lacks {node}, and cannot go on from its result, which was fused away: "
-            "leave the result's consumer to the CPU with skip_nodes"
-        )
-    return values.view(np.ndarray)  # Nothing reads a part that was never computed.
+def _with_fused_readers(
+    lacking: list[Node], nodes: Sequence[Node], found: Mapping[int, Array | None]
+) -> list[Node]:
+    """LiteRT cannot go on from a result that was fused away, so it does without its readers too."""
+    cut: list[Node] = []
+    fused: set[int] = set()
+    for node in nodes:
+        if node in lacking or any(tensor.index in fused for tensor in node.present_inputs):
+            cut.append(node)
+            fused |= {tensor.index for tensor in node.outputs if found[tensor.index] is None}
+    return cut

@@ -109,7 +109,10 @@ def _findings(result: Verification) -> Iterator[str]:
     if layer := _most_saturated(result):
         yield f"Most saturated: {_named(layer)}: {layer.saturation:.1%} at the ends of its range."
     if lacking := sorted({layer.op for layer in result.layers if layer.status == "unchecked"}):
-        yield f"Not checked: LiteRT lacks {', '.join(lacking)}, and went on from our results."
+        yield (
+            f"Not checked: LiteRT lacks {', '.join(lacking)}, or a custom op fused with it, "
+            "and went on from our results."
+        )
     yield from _not_compared(result)
     if result.ok and (layer := next((x for x in result.layers if x.at_risk), None)):
         yield f"At risk: {_named(layer)} reaches {layer.reference_peak:,.6g}."
