@@ -211,7 +211,7 @@ def _feeder(layout: AnyLayout) -> OpPackage:
     """A producer whose tiles lie in a layout, so that the op meets views of its neighbours."""
 
     def feed(handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        outputs[0].write(inputs[0].read())
+        outputs[0].write(inputs[0].read_bits())
 
     def build_tile(op: Op, start: Shape, extent: Shape) -> Op:
         part = op.inputs[0].slice(start, extent)

@@ -54,8 +54,10 @@ class _Probed:
 
     def run(self, srm_context: int) -> None:
         # A halo's padding is a neighbour's data, which must be put back.
-        saved = [(t, whole, whole.read().copy()) for t in self._inputs if (whole := self._whole(t))]
-        values = [tensor.read().copy() for tensor, _, _ in saved]
+        saved = [
+            (t, whole, whole.read_bits().copy()) for t in self._inputs if (whole := self._whole(t))
+        ]
+        values = [tensor.read_bits().copy() for tensor, _, _ in saved]
 
         def results(output_byte: int, padding_byte: int) -> list[Array]:
             for _, whole, _ in saved:
@@ -65,7 +67,7 @@ class _Probed:
             for output in self._outputs:
                 output.write(_filled(output, output_byte))
             self._launch.run(srm_context)
-            return [output.read().copy() for output in self._outputs]
+            return [output.read_bits().copy() for output in self._outputs]
 
         plain = results(_CLEAR, _CLEAR)
         if place := _first_change(plain, results(_SET, _CLEAR)):

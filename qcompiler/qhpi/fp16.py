@@ -31,6 +31,16 @@ def convert(values: ArrayLike, dtype: DTypeLike) -> Array:
     return _rounded(values) if np.dtype(dtype) == np.float16 else values.astype(dtype, copy=False)
 
 
+def as_ieee(stored: Array) -> Array:
+    """Give each value past 65,504 as an infinity of its sign, which NumPy would take for a NaN."""
+    is_past = np.isnan(stored)
+    return (
+        np.where(is_past, np.copysign(np.float16("inf"), stored), stored)
+        if is_past.any()
+        else stored
+    )
+
+
 @cache
 def _values() -> Array:
     bits = np.arange(1 << 16, dtype=np.uint16)

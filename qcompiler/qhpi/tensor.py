@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
 from qcompiler.errors import PackageError
-from qcompiler.qhpi.fp16 import convert
+from qcompiler.qhpi.fp16 import as_ieee, convert
 from qcompiler.qhpi.layouts import AnyLayout, chunked_layout, is_flat
 from qcompiler.qhpi.types import Array, ElementType, MemLoc, OutputDef, QuantParameters, Shape
 
@@ -116,7 +116,15 @@ class Tensor:
         return other
 
     def read(self) -> Array:
-        """Return the stored values in `shape`, whatever the layout. Do not write to them."""
+        """Return the stored values in `shape`, whatever the layout. Do not write to them.
+
+        NumPy's float16 ends at 65,504, so an fp16 value past that comes as an infinity.
+        """
+        stored = self.read_bits()
+        return as_ieee(stored) if stored.dtype == np.float16 else stored
+
+    def read_bits(self) -> Array:
+        """Like `read`, for an op that only moves data: every fp16 value keeps its bits."""
         if self.is_flat or not self.type.size:
             return self._run()
         layout = chunked_layout(self.layout)
@@ -144,7 +152,7 @@ class Tensor:
 
     def read_real(self) -> Array:
         """Return the real values that the tensor stands for, as float32."""
-        return self._to_real(self.read())
+        return self._to_real(self.read_bits())
 
     def write_real(self, values: ArrayLike, start: Shape | None = None) -> None:
         """Like `write`, for real values: integers round them, and quantized ones saturate."""

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
-from qcompiler.qhpi import fp16
+from qcompiler.qhpi import ElementType, Kernel, Layout, OpInfo, Signature, Storage, fp16
 from qcompiler.runtime.executor import instruction_sets
 from tests.support.models import ModelBuilder
+from tests.support.plugins import chain, compiled
 
 EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 ONE = np.ones((1, 1, 1, 1), "f4")
@@ -31,6 +32,16 @@ def test_every_pattern_is_a_number_of_its_own():
     assert fp16.convert(values, np.float16).tobytes() == EVERY_HALF.tobytes()
     is_ieee = np.isfinite(EVERY_HALF)
     np.testing.assert_array_equal(values[is_ieee], EVERY_HALF[is_ieee])
+
+
+def test_a_package_that_reads_float16_sees_a_mask_as_an_infinity():
+    def exponential(handle, outputs, inputs):
+        outputs[0].write(np.exp(inputs[0].read()) + 1)
+
+    halves = Signature(ElementType.FLOAT16, Layout.FLAT_4, Storage.DIRECT)
+    op = OpInfo("Op", [Kernel(exponential, [halves], [halves])])
+    context = compiled(op, model=chain(shape=(1, 1, 1, 3), dtype="float32"))
+    assert context.run([np.float32([[[[0, -70_000, -3e38]]]])])[0].tolist() == [[[[2, 1, 1]]]]
 
 
 def test_kernels_round_as_the_definition_does():

@@ -118,7 +118,7 @@ def _zero(source: Tensor) -> int:
 def gather_taps(handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     if handle.slice_number == 0:
         source, window = inputs[0], read_window(inputs[1].parameter)
-        read = taps(source.read(), window, outputs[0].shape, _zero(source))
+        read = taps(source.read_bits(), window, outputs[0].shape, _zero(source))
         outputs[0].write(np.concatenate(list(read), axis=3))
 
 

@@ -70,7 +70,7 @@ def _bind_lookup(
     x, table = inputs
     if table.type != result.type:
         return binding.bind_unary(handle, programs.look_up, result, inputs)
-    return binding.bind_table(handle, result, x, table.read())
+    return binding.bind_table(handle, result, x, table.read_bits())
 
 
 def _bind_unary(

@@ -167,7 +167,7 @@ def _table(
         evaluate,
         result.definition.with_shape(()),
         tuple([(variable.type, variable.quant) for variable in variables]),
-        tuple([(parameter.type, parameter.read().tobytes()) for parameter in parameters]),
+        tuple([(parameter.type, parameter.read_bits().tobytes()) for parameter in parameters]),
     )
 
 

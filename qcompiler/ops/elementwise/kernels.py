@@ -106,7 +106,7 @@ class Elementwise(NamedTuple):
         self, handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> None:
         if handle.slice_number == 0:
-            operands = [Operand(tensor.read(), tensor.quant) for tensor in inputs]
+            operands = [Operand(tensor.read_bits(), tensor.quant) for tensor in inputs]
             outputs[0].write(self.evaluate(outputs[0].definition, operands))
 
     def precompute(

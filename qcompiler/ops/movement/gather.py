@@ -57,7 +57,7 @@ def _checked_parameter(output: Tensor, inputs: Sequence[Tensor]) -> tuple[int, S
 
 def gather(handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     first, strides = _checked_parameter(outputs[0], inputs)
-    table, (batches, _, count, columns) = inputs[0].read(), outputs[0].shape
+    table, (batches, _, count, columns) = inputs[0].read_bits(), outputs[0].shape
     share, limit = handle.share(count), table.shape[2]
     indices = inputs[1].read()[0, :, share.start : share.stop].astype(np.int64)
     rows = np.where((indices < 0) | (indices >= limit), limit, indices * strides)

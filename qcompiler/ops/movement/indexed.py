@@ -30,7 +30,7 @@ _ANY = ElementType.ANY
 
 
 def one_hot(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-    (off, on), (first,) = inputs[1].read().ravel(), inputs[2].parameter
+    (off, on), (first,) = inputs[1].read_bits().ravel(), inputs[2].parameter
     positions = np.arange(first, first + outputs[0].shape[2])[:, None]
     outputs[0].write(np.where(inputs[0].read() == positions, on, off))
 
@@ -48,7 +48,7 @@ def _one_hot_cost(handle: RuntimeHandle, _: Sequence[Tensor]) -> Work:
 
 def scatter(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """Updates to one place add up, in their order."""
-    indices, updates = inputs[0].read()[0, 0], inputs[1].read()[0, 0]
+    indices, updates = inputs[0].read()[0, 0], inputs[1].read_bits()[0, 0]
     first_row, first_column, *sizes = inputs[2].parameter
     if (outside := indices[((indices < 0) | (indices >= sizes)).any(axis=1)]).size:
         raise ExecutionError(f"the index {outside[0].tolist()} is outside the shape {sizes}")
@@ -79,7 +79,7 @@ def _scatter_cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 
 def top_k(_: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
     """Of equal values, the earlier comes first."""
-    values, (first,) = inputs[0].read(), inputs[1].parameter
+    values, (first,) = inputs[0].read_bits(), inputs[1].parameter
     if inputs[0].type == ElementType.FLOAT16:
         # These integers have the order of the floats, and NumPy sorts them by radix.
         bits = values.view(np.int16)

@@ -62,7 +62,7 @@ def write_share(handle: RuntimeHandle, target: Tensor, moves: Iterable[Move]) ->
         if share := handle.share(shape[dim]):
             offset = tuple(share.start * (d == dim) for d in range(len(shape)))
             part = index_map.crop(offset, (*shape[:dim], len(share), *shape[dim + 1 :]))
-            target.write(part.apply(source.read()), tuple(np.add(start, offset).tolist()))
+            target.write(part.apply(source.read_bits()), tuple(np.add(start, offset).tolist()))
 
 
 def kernels_in_each_layout(

@@ -62,10 +62,10 @@ def update_slice(
     corner = np.clip(start.read().ravel(), 0, latest) - origin
     low, high = np.maximum(corner, 0), np.minimum(corner + update.shape, result.shape)
     if x.address != result.address:
-        result.write(x.read())
+        result.write(x.read_bits())
     if (low < high).all():
         box = tuple(map(slice, low - corner, high - corner))
-        result.write(update.read()[box], tuple(low.tolist()))
+        result.write(update.read_bits()[box], tuple(low.tolist()))
 
 
 def _bind(

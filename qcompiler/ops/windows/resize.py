@@ -100,7 +100,7 @@ def _build_tile(op: Op, start: Shape, extent: Shape) -> Op:
 
 
 def resample(result: Tensor, inputs: Sequence[Tensor]) -> Array:
-    source, (method, origin, top, left) = inputs[0].read(), inputs[3].parameter
+    source, (method, origin, top, left) = inputs[0].read_bits(), inputs[3].parameter
     (*rows, down), (*columns, across) = inputs[1].read()[0, 0], inputs[2].read()[0, 0]
     if method == _Method.NEAREST:
         return source[:, rows[0] - top][:, :, columns[0] - left]
