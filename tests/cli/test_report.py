@@ -23,7 +23,7 @@ def test_a_blob_gives_every_file(tmp_path, capsys, monkeypatch):
     assert json.loads((tmp_path / "m.json").read_text())["traceEvents"]
     assert len((tmp_path / "m.csv").read_text().splitlines()) == 11
     assert main(["report", "m.qctx", "-o", "m.qctx"]) == 1
-    assert "give it a name of its own" in capsys.readouterr().err
+    assert "would replace the input m.qctx" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ def describe_tensor(tensor):
 def describe_node(node):
     operands = [tensor and tensor.index for tensor in (*node.inputs, None, *node.outputs)]
     only_in_files = dict.fromkeys(["version", "intermediates", "mutating_inputs", "debug_index"])
+    if node.op not in OPTIONS:  # The live interpreter's are read only for ops that we lower.
+        only_in_files["options"] = None
     return {**vars(node), "inputs": operands, "outputs": None, **only_in_files}
 
 

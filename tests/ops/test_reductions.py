@@ -76,10 +76,10 @@ def test_a_scalar_has_nothing_to_reduce():
     assert_matches_litert(one_node("SUM", [data(), [0]], "float32"))
 
 
-def test_a_product_runs_on_the_gpu_only():
+def test_the_delegate_runs_a_product_on_the_gpu_only():
     model = reduction("REDUCE_PROD", "float32", (6, 3, 5), [1])
     assert_matches_litert(model, target="gpu")
-    assert_refused(model, "htp lacks REDUCE_PROD")
+    assert_refused(model, "htp lacks REDUCE_PROD", runtime="qnn-delegate")
 
 
 @pytest.mark.parametrize(

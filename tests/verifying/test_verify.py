@@ -151,7 +151,7 @@ def test_a_bad_keyword_is_named(keywords):
 def test_the_command_reads_inputs_and_lists_every_tensor(capsys):
     assert main(["verify", str(EXAMPLE), str(EXAMPLE.parent / "inputs" / "ring.npy"), "--all"]) == 0
     text = capsys.readouterr().out
-    assert "on the given inputs" in text and text.count(" exact") > 5
+    assert "ring.npy" in text and text.count(" exact") > 5
 
 
 def test_the_command_fails_on_a_mismatch(tmp_path, capsys, planted):
