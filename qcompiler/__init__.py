@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from qcompiler.running.context import Context, load
     from qcompiler.running.inner import InnerTensor
     from qcompiler.running.tensors import Quantization, TensorSpec
+    from qcompiler.tflite.reader import read_bundle
     from qcompiler.verifying.result import Verification
     from qcompiler.verifying.verify import verify
 
@@ -99,6 +100,7 @@ __all__ = [
     "import_model",
     "load",
     "optimize",
+    "read_bundle",
     "sweep",
     "verify",
 ]
@@ -129,6 +131,7 @@ _MODULES = {
     "Summary": "report.summary",
     "optimize": "optimizing.optimize",
     "Optimization": "optimizing.result",
+    "read_bundle": "tflite.reader",
     "sweep": "compiling.sweeps",
     "TensorSpec": "running.tensors",
     "InnerTensor": "running.inner",

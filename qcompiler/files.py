@@ -26,6 +26,16 @@ def user_path(path: AnyPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def split_member(path: AnyPath) -> tuple[Path, str | None]:
+    """Split `BUNDLE#MODEL`, unless a file has that whole name."""
+    whole = os.fspath(user_path(path))
+    if not os.path.lexists(whole):
+        for at in (at for at, letter in enumerate(whole) if letter == "#"):
+            if os.path.isfile(whole[:at]):  # noqa: PTH113 (Path's raises for a long name)
+                return Path(whole[:at]), whole[at + 1 :]
+    return Path(whole), None
+
+
 def file_name(path: AnyPath) -> str:
     """Return a file's name as text that can be stored, even if its bytes are not UTF-8."""
     return os.fsencode(Path(path).name).decode(errors="replace")
@@ -44,7 +54,7 @@ def check_outputs(
 
     An output of None was not asked for. An input that is no file, such as a chip, is passed over.
     """
-    read = {_identity(path): path for path in inputs}
+    read = {_identity(split_member(path)[0]): path for path in inputs}
     written = set()
     for path, kind in outputs:
         if path is None or "\0" in os.fspath(path):  # Writing has words for the latter.

@@ -31,14 +31,11 @@ JSON = Kind("a JSON table", None, ".json")
 CSV = Kind("a CSV table", rb"\w+(,\w+)+\r\n", ".csv")
 TARGET = Kind("a target file", rb"format = \d+\r?\nname = ", ".toml")
 RAW = Kind("a raw tensor", None, ".raw")
+LITERTLM = Kind("a .litertlm bundle", rb"LITERTLM")
+# MediaPipe pads the front, to align the models inside.
+TASK = Kind("a zip archive, such as a .task bundle", rb"\0{0,64}PK(\x03\x04|\x05\x06)")
 KINDS = (
-    *(MODEL, BLOB, ARRAY, PAGE, IR, TRACE, PROFILE, CSV, TARGET),
-    Kind(
-        "a zip archive, such as a .task bundle",
-        rb"\0{0,8}PK\x03\x04",  # MediaPipe pads the front, to align the models inside.
-        to_model="unzip it, and give a .tflite file from inside",
-    ),
-    Kind("a .litertlm bundle", rb"LITERTLM", to_model="give the .tflite file that it packs"),
+    *(MODEL, BLOB, ARRAY, PAGE, IR, TRACE, PROFILE, CSV, TARGET, LITERTLM, TASK),
     Kind(
         "a Git LFS pointer",
         rb"version https://git-lfs\.github\.com/spec/",

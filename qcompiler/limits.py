@@ -1,6 +1,10 @@
 """What qcompiler refuses to attempt. Each limit is far above the needs of real models."""
 
 MAX_FILE_BYTES = 64 << 30
+MAX_BUNDLE_FILES = 1_024
+MAX_BUNDLE_DEPTH = 4
+MAX_BUNDLE_INDEX_BYTES = 1 << 20
+"""Of a bundle's header, or of its zip directory."""
 MAX_SUBGRAPHS = 4_096
 MAX_NODES = 50_000
 """In all subgraphs together."""
@@ -18,7 +22,7 @@ MAX_CONCATENATED = 32_768
 MAX_DESCRIPTION_BYTES = 128 << 20
 """Names, shapes, scales and options, counted at each use, as a file may point at one many times."""
 MAX_EXPANDED_BYTES = 512 << 20
-"""Sparse constants, once they are dense."""
+"""Sparse constants, once they are dense; and a compressed model in a zip archive."""
 MAX_FOLDED_BYTES = 256 << 20
 """What nodes compute from constants alone, beyond FOLDED_GROWTH times the constants themselves."""
 FOLDED_GROWTH = 16

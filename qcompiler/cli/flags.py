@@ -8,10 +8,11 @@ from typing import Any
 
 from qcompiler.compiling.options import OPTIMIZATIONS, RUNTIMES, CompileOptions
 from qcompiler.errors import OptionError
-from qcompiler.files import user_path
+from qcompiler.files import split_member
 from qcompiler.kinds import BLOB, HEAD_BYTES, IR, MODEL, kind_of
 from qcompiler.running.context import Context, load
 
+_MODEL_SUFFIXES = (".tflite", ".litertlm", ".task")
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
 
@@ -76,6 +77,10 @@ def add_compile_flags(parser: argparse.ArgumentParser, leave_out: Collection[str
             group.add_argument(*flags, dest=name, default=argparse.SUPPRESS, **details)
 
 
+def add_signature_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--signature", metavar="KEY", help="only this one; by default, all")
+
+
 def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keywords of the flags that were given."""
     names = {field.name for field in fields(CompileOptions)}
@@ -89,13 +94,13 @@ def compile_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 def is_model(path: str) -> bool:
     """Tell a `.tflite` file from a blob. The loader words what is wrong with anything else."""
     try:
-        with user_path(path).open("rb") as file:
+        with split_member(path)[0].open("rb") as file:
             kind = kind_of(file.read(HEAD_BYTES))
     except OSError:
         kind = None
-    # An archive or a pointer is named, with its remedy, by the reader of models.
+    # The reader of models opens a bundle, and names any other archive or pointer.
     is_packed = kind is not None and kind.suffix is None and not path.endswith(".qctx")
-    return kind == MODEL or is_packed or (kind not in (BLOB, IR) and path.endswith(".tflite"))
+    return kind == MODEL or is_packed or (kind not in (BLOB, IR) and path.endswith(_MODEL_SUFFIXES))
 
 
 def option_files(arguments: argparse.Namespace) -> list[str]:

@@ -12,7 +12,7 @@ from xdsl.dialects.builtin import ModuleOp
 from qcompiler.compiling.manifest import manifest_of
 from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.compiling.resize import resize_module, resize_records
-from qcompiler.files import user_path
+from qcompiler.files import split_member
 from qcompiler.limits import MAX_COPIED_BYTES
 from qcompiler.passes.pipeline import Compiled, Pipeline, Source
 from qcompiler.passes.settings import Settings
@@ -110,7 +110,7 @@ def _detached(blob: Blob, source: ModelSource | ModuleOp) -> Blob:
         if isinstance(source, bytes):
             return blob
         if isinstance(source, str | os.PathLike):
-            return replace(blob, file=WatchedFile(user_path(source)))
+            return replace(blob, file=WatchedFile(split_member(source)[0]))
     arrays = [np.frombuffer(a.tobytes(), np.uint8) if is_borrowed(a) else a for a in arrays]
     return replace(blob, constants=Sections(arrays, ranges).constants())
 

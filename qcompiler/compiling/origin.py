@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from qcompiler.compiling.options import CompileOptions, Hooks
@@ -31,6 +32,13 @@ class SourceModel:
         from qcompiler.compiling.remedies import remedies
 
         return remedies(self, analysis, thorough)
+
+    @cached_property
+    def repairs(self) -> list["Remedy"]:
+        """What `optimize` would do is the same for every signature, and slow to find."""
+        from qcompiler.compiling.remedies import repair_remedies
+
+        return list(repair_remedies(self))
 
     def recompile(
         self, watch: Callable[[str, Any], None] | None = None, **changes: Any

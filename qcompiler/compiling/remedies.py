@@ -16,7 +16,6 @@ from qcompiler.errors import Error
 from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES
 from qcompiler.report.analysis import Analysis
-from qcompiler.report.figures import Figures
 from qcompiler.report.origin import Remedy
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.tflite.reader import ModelSource, map_model, read_model
@@ -59,12 +58,12 @@ def remedies(model: "SourceModel", analysis: Analysis, thorough: bool) -> Iterat
         build = partial(model.recompile, optimization=level)
         yield Remedy("option", title, f"optimization={level!r}", build, "optimization")
     if thorough:
-        yield from _repairs(model)
+        yield from model.repairs
         yield Remedy(
             "quantize",
             "The model would be faster in 8 bits",
             "int8 weights, activations, inputs and outputs",
-            partial(_quantized, model, summary),
+            partial(_quantized, model, analysis.manifest),
             caveat="That compile had stand-in scales: quantize with your own data, and check the "
             "accuracy with `qcompiler evaluate`.",
         )
@@ -74,7 +73,7 @@ def _file(model: "SourceModel") -> ModelSource:
     return export_tflite(model.source) if isinstance(model.source, ModuleOp) else model.source
 
 
-def _repairs(model: "SourceModel") -> Iterator[Remedy]:
+def repair_remedies(model: "SourceModel") -> Iterator[Remedy]:
     """Yield what `optimize` would write, with more and more allowed, short of its proof."""
     options = model.options
     if options.skip_ops or options.skip_nodes or options.max_partitions or options.passes:
@@ -104,11 +103,14 @@ def _repairs(model: "SourceModel") -> Iterator[Remedy]:
             )
 
 
-def _quantized(model: "SourceModel", summary: Figures) -> Manifest | None:
+def _quantized(model: "SourceModel", before: Manifest) -> Manifest | None:
     records = read_model(_file(model))
     if not in_eight_bits(records):
         return None
     manifest = replace(model, source=write_model(records)).recompile()
-    on_cpu = {node.index for node in manifest.graphs[0].nodes if node.partition is None}
     # With other nodes on the CPU, the stand-in would say more of its scales than of the model.
-    return manifest if on_cpu <= {fallback.node for fallback in summary.fallbacks} else None
+    return manifest if _on_cpu(manifest) <= _on_cpu(before) else None
+
+
+def _on_cpu(manifest: Manifest) -> set[tuple[int, int]]:
+    return {(g.index, n.index) for g in manifest.graphs for n in g.nodes if n.partition is None}

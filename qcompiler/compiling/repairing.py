@@ -17,7 +17,7 @@ from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe
 from qcompiler.passes.tfl.repairs.repair import Repair
 from qcompiler.passes.tfl.repairs.structure import runs_on_npu
 from qcompiler.qhpi.package import Registry
-from qcompiler.report.summary import Summary, summarize
+from qcompiler.report.summary import Summary, summaries
 from qcompiler.report.text import duration
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.tflite.reader import ModelSource
@@ -59,8 +59,7 @@ class Candidate:
     @cached_property
     def summaries(self) -> dict[str | None, Summary]:
         """By signature. The main subgraph's is first, under None if no signature names it."""
-        keys = {entry.graph: entry.key for entry in reversed(self.manifest.signatures)}
-        return {keys.get(g.index): summarize(self.manifest, g) for g in self.manifest.graphs}
+        return summaries(self.manifest)
 
     @property
     def latency_ms(self) -> float:

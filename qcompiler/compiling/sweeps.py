@@ -1,4 +1,4 @@
-"""`sweep`: many compiles, a row for each."""
+"""`sweep`: many compiles, a row for each signature of each."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,10 +13,12 @@ from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
 from qcompiler.errors import Error, OptionError
 from qcompiler.files import file_name, user_path
 from qcompiler.report.records import Records
+from qcompiler.report.summary import Summary, summaries, summarize
 
 _Model = str | os.PathLike[str]
-_Job = tuple[str, dict[str, Any]]
+_Job = tuple[str, str | None, dict[str, Any]]
 _Row = dict[str, Any]
+_Rows = list[_Row]
 
 _LATENCY = ("latency_ms", "npu_ms", "cpu_ms", "latency_is_partial")
 _FIGURES = (
@@ -24,13 +26,23 @@ _FIGURES = (
     *("cycles", "lower_bound_cycles", "nodes", "nodes_delegated", "partitions"),
     *("ddr_read_bytes", "ddr_write_bytes", "spill_bytes", "tcm_peak_bytes", "tcm_size_bytes"),
 )
-_SHOWN = (*_LATENCY, "cycles", "nodes_delegated", "nodes", "spill_bytes", "tcm_peak_bytes")
+_SPEEDS = ("tokens_per_second", "first_token_ms", "bound")
+_SHOWN = (
+    *_LATENCY,
+    *_SPEEDS[:2],
+    "cycles",
+    "nodes_delegated",
+    "nodes",
+    "spill_bytes",
+    "tcm_peak_bytes",
+)
 
 
 def sweep(
     models: _Model | Iterable[_Model],
     over: Mapping[str, Iterable[Any]] | None = None,
     *,
+    signature: str | None = None,
     executor: Executor | None = None,
     workers: int | None = None,
     progress: bool | None = None,
@@ -41,8 +53,9 @@ def sweep(
         sweep("model.tflite", {"target": ["sm8550", "sm8650"], "vtcm_mb": [1, 2, 4]})
 
     Other keywords are `compile`'s, and hold for every row; `cache_dir` needs no token. A compile
-    that fails gives a row with an `error`. The work goes to `executor`, or else to `workers` local
-    processes. By default, a `progress` bar shows in a terminal.
+    gives a row for each signature, or for `signature`; one that fails, a row with an `error`. The
+    work goes to `executor`, or else to `workers` local processes.
+    By default, a `progress` bar shows in a terminal.
     """
     from tqdm import tqdm
 
@@ -54,16 +67,20 @@ def sweep(
     given = [os.fspath(path) for path in paths]
     settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
     cases = list(product(given, settings))
-    jobs = [(str(user_path(path).absolute()), anchored(options | own)) for path, own in cases]
+    jobs = [
+        (str(user_path(path).absolute()), signature, anchored(options | own)) for path, own in cases
+    ]
     outcomes = _on(executor, jobs) if executor else _on_processes(jobs, workers)
     hidden = None if progress is None else not progress
     results = dict(tqdm(outcomes, total=len(jobs), unit="compile", leave=False, disable=hidden))
     names = short_names(given)
-    rows = (
-        {"model": names[path]} | {k: _plain(v) for k, v in own.items()} | results[number]
+    rows = [
+        {"model": names[path]} | {k: _plain(v) for k, v in own.items()} | row
         for number, (path, own) in enumerate(cases)
-    )
-    return Records(rows, ("model", *axes, *_SHOWN, "error"))
+        for row in results[number]
+    ]
+    named = ["signature"] * (signature is not None or len(rows) > len(cases))
+    return Records(rows, ("model", *axes, *named, *_SHOWN, "error"))
 
 
 def _values(name: str, values: Iterable[Any]) -> list[Any]:
@@ -97,12 +114,12 @@ def anchored(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _on(executor: Executor, jobs: Sequence[_Job]) -> Iterator[tuple[int, _Row]]:
+def _on(executor: Executor, jobs: Sequence[_Job]) -> Iterator[tuple[int, _Rows]]:
     for number, future in _finished(executor, dict(enumerate(jobs))):
         yield number, _outcome(future)
 
 
-def _on_processes(jobs: Sequence[_Job], workers: int | None) -> Iterator[tuple[int, _Row]]:
+def _on_processes(jobs: Sequence[_Job], workers: int | None) -> Iterator[tuple[int, _Rows]]:
     """Loky needs no `__main__` guard, and can send packages and passes defined in a notebook."""
     from loky import ProcessPoolExecutor, cpu_count
 
@@ -122,8 +139,8 @@ def _on_processes(jobs: Sequence[_Job], workers: int | None) -> Iterator[tuple[i
         batches += [{n: batch[n] for n in half} for half in (lost[::2], lost[1::2]) if half]
 
 
-def _finished(executor: Executor, jobs: Mapping[int, _Job]) -> Iterator[tuple[int, Future[_Row]]]:
-    numbers: dict[Future[_Row], int] = {}
+def _finished(executor: Executor, jobs: Mapping[int, _Job]) -> Iterator[tuple[int, Future[_Rows]]]:
+    numbers: dict[Future[_Rows], int] = {}
     try:
         for number, job in jobs.items():
             try:
@@ -137,7 +154,7 @@ def _finished(executor: Executor, jobs: Mapping[int, _Job]) -> Iterator[tuple[in
             future.cancel()
 
 
-def _outcome(future: Future[_Row]) -> _Row:
+def _outcome(future: Future[_Rows]) -> _Rows:
     try:
         return future.result()
     except BrokenExecutor:
@@ -146,20 +163,29 @@ def _outcome(future: Future[_Row]) -> _Row:
         return _failure(f"{type(error).__name__}: {error}")
 
 
-def _compile(path: str, options: dict[str, Any]) -> _Row:
+def _compile(path: str, signature: str | None, options: dict[str, Any]) -> _Rows:
     if options.get("cache_dir") and not options.get("model_token"):
         options = options | {"model_token": Path(path).stem}
     try:
         hooks = Hooks()
-        summary = compile_with(path, CompileOptions(**options), hooks, warn=False).summary
+        manifest = compile_with(path, CompileOptions(**options), hooks, warn=False).manifest
+        found = (
+            summaries(manifest).values() if signature is None else [summarize(manifest, signature)]
+        )
     except Error as error:
         return _failure(str(error))
-    figures = {name: getattr(summary, name) for name in _FIGURES}
-    return figures | {"cached": not hooks.seconds, "error": None}
+    return [_figures(summary) | {"cached": not hooks.seconds, "error": None} for summary in found]
 
 
-def _failure(message: str) -> _Row:
-    return dict.fromkeys((*_FIGURES, "cached")) | {"error": " ".join(message.split())}
+def _figures(summary: Summary) -> _Row:
+    own = summary.signatures.get(summary.signature or "")
+    figures = {name: getattr(summary, name) for name in (*_FIGURES, "signature")}
+    return figures | {name: getattr(own, name, None) for name in _SPEEDS}
+
+
+def _failure(message: str) -> _Rows:
+    empty = dict.fromkeys((*_FIGURES, "signature", *_SPEEDS, "cached"))
+    return [empty | {"error": " ".join(message.split())}]
 
 
 def short_names(paths: list[str]) -> dict[str, str]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from qcompiler.errors import OptionError
 from qcompiler.files import user_path
-from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.reader import ModelSource, is_bundle, map_model, read_model
 
 Kernels = Literal["auto", "reference", "optimized", "default"]
 """`default` is what LiteRT uses unless told otherwise: the optimized kernels and XNNPACK. `auto`
@@ -25,6 +25,8 @@ _RESOLVERS = {
 
 def path_or_bytes(model: ModelSource) -> str | bytes:
     """Return a model in a form that LiteRT takes, and that another process can be sent."""
+    if is_bundle(model):
+        return bytes(map_model(model))
     return str(user_path(model).resolve()) if isinstance(model, str | os.PathLike) else bytes(model)
 
 

@@ -1,4 +1,4 @@
-"""What the schedules of a blob's main subgraph say about each source node."""
+"""What the schedules of one signature say about each source node."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.report.figures import Figures, tensor_bytes
 from qcompiler.report.records import Records
-from qcompiler.runtime.manifest import Manifest, NodeInfo, Partition
+from qcompiler.runtime.manifest import Manifest, NodeInfo, Partition, find_signature
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
 from qcompiler.runtime.timing.cpu import cpu_times_ms
 from qcompiler.runtime.timing.simulation import NodeTime, Span, Timeline, simulate
@@ -138,7 +138,7 @@ class NodeCost:
 class Analysis:
     def __init__(self, manifest: Manifest, summary: Figures) -> None:
         self.manifest, self.summary = manifest, summary
-        self.graph = manifest.graphs[0]
+        self.graph = find_signature(manifest, summary.signature)[0]
         self.parts: list[Part] = []
         for number, partition in enumerate(self.graph.partitions):
             start = self.parts[-1].start + self.parts[-1].length if number else 0.0

@@ -2,10 +2,9 @@
 
 from typing import Any, Protocol
 
-from qcompiler.report.figures import Figures
-from qcompiler.report.markup import card, tag
+from qcompiler.report.markup import Html, card, joined, tag
 from qcompiler.report.records import Records, cell_text
-from qcompiler.report.text import table
+from qcompiler.report.text import has_several, signature_title, table
 from qcompiler.report.views import Report
 
 _FIGURES = {
@@ -23,14 +22,12 @@ _FIGURES = {
     "tcm_peak_bytes": "TCM at the peak",
     "tcm_size_bytes": "TCM",
 }
+_SPEEDS = {"tokens_per_second": "tokens per second", "first_token_ms": "first token"}
 _MOST_NODES = 10
 
 
 class Compiled(Protocol):
     """A context."""
-
-    @property
-    def summary(self) -> Figures: ...
 
     @property
     def report(self) -> Report: ...
@@ -39,23 +36,37 @@ class Compiled(Protocol):
 class Comparison:
     """What `compare` returns. It shows the figures, and the nodes that changed most."""
 
-    def __init__(self, before: Compiled, after: Compiled) -> None:
+    def __init__(self, before: Report, after: Report) -> None:
         summaries = before.summary, after.summary
+        rows = [s.signatures.get(s.signature or "") for s in summaries]
+        values = {name: [getattr(summary, name) for summary in summaries] for name in _FIGURES}
+        for name in _SPEEDS:
+            if all(speeds := [getattr(row, name, None) for row in rows]):
+                values[name] = speeds
         self.figures = Records(
             {"figure": name, "before": one, "after": other, "ratio": _ratio(one, other)}
-            for name in _FIGURES
-            for one, other in [[getattr(summary, name) for summary in summaries]]
+            for name, (one, other) in values.items()
         )
         """The summaries' figures."""
-        self.nodes = Records(_paired(before.report.nodes, after.report.nodes))
+        self.nodes = Records(_paired(before.nodes, after.nodes))
         """The nodes that both models have, by op and name, the greatest change first."""
         self._title = " → ".join(dict.fromkeys(f"{s.model} on {s.target}" for s in summaries))
+        if any(map(has_several, summaries)):
+            self._title += ": " + " → ".join(dict.fromkeys(map(signature_title, summaries)))
+        self.signatures: dict[str | None, Comparison] = {before.summary.signature: self}
+        """This comparison first, and that of each other signature that both models have."""
 
     def __repr__(self) -> str:
+        return "\n\n".join(own._text() for own in self.signatures.values())
+
+    def _repr_html_(self) -> str:
+        return card(own._html() for own in self.signatures.values())
+
+    def _text(self) -> str:
         parts = [table([[self._title]]), table(self._rows(), "<>>>"), str(self._changed())]
         return "\n\n".join(filter(None, parts))
 
-    def _repr_html_(self) -> str:
+    def _html(self) -> Html:
         heading, *rows = self._rows()
         cells = (
             tag("tr", tag(cell, row[0]), (tag(f"{cell}.number", text) for text in row[1:]))
@@ -63,7 +74,7 @@ class Comparison:
         )
         changed = self._changed()
         nodes = [tag("h4", "The nodes that changed most"), changed._html()] if changed else None
-        return card(tag("h3", self._title), tag("table.records.narrow", cells), nodes)
+        return joined(tag("h3", self._title), tag("table.records.narrow", cells), nodes)
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("", "before", "after", "change")]
@@ -71,7 +82,14 @@ class Comparison:
             change = ""
             if ratio not in (None, 1):
                 change = f"{ratio:,.1f} times" if ratio > 2 else f"{ratio - 1:+.1%}"
-            rows.append((_FIGURES[name], cell_text(name, before), cell_text(name, after), change))
+            rows.append(
+                (
+                    (_FIGURES | _SPEEDS)[name],
+                    cell_text(name, before),
+                    cell_text(name, after),
+                    change,
+                )
+            )
         return rows
 
     def _changed(self) -> Records:
@@ -84,9 +102,18 @@ class Comparison:
         return Records(rows, shown)
 
 
-def compare(before: Compiled, after: Compiled) -> Comparison:
-    """Compare two compiles, of one model under two settings or of two versions of a model."""
-    return Comparison(before, after)
+def compare(before: Compiled, after: Compiled, signature: str | None = None) -> Comparison:
+    """Compare two compiles, of one model under two settings or of two versions of a model.
+
+    It covers `signature`, or all that both have, or else their main subgraphs.
+    """
+    if signature is not None:
+        return Comparison(before.report.only(signature), after.report.only(signature))
+    old, new = before.report.signatures, after.report.signatures
+    pairs = {key: Comparison(report, new[key]) for key, report in old.items() if key in new}
+    first = next(iter(pairs.values()), None) or Comparison(before.report, after.report)
+    first.signatures |= pairs
+    return first
 
 
 def _ratio(before: float, after: float) -> float | None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from qcompiler.runtime.manifest import Obstacle, TensorInfo
+from qcompiler.runtime.manifest import NodeInfo, Obstacle, TensorInfo
 from qcompiler.targets import Accuracy
 from qcompiler.tflite.records import DTYPES
 
@@ -45,10 +45,34 @@ class InexactOutput:
 
 
 @dataclass(frozen=True)
+class SignatureFigures:
+    """A signature in brief. Its own summary has the rest."""
+
+    latency_ms: float
+    nodes: int
+    nodes_delegated: int
+    bound: str
+    """What is busy for longest: DDR traffic, HMX, HVX, MAIN, the CPU, or calling the NPU."""
+    bound_share: float
+    """Of the latency."""
+    phase: str | None
+    """In a language model, prefill or decode."""
+    tokens: int | None
+    """That one call takes."""
+    tokens_per_second: float | None
+    first_token_ms: float | None = None
+    """Of a prefill: the wait for the first token after a prompt that fills it."""
+
+
+@dataclass(frozen=True)
 class Figures:
     """Figures for one run of the main subgraph, or of a signature."""
 
     model: str
+    signature: str | None
+    """The key of the signature that these figures are for, if one names the subgraph."""
+    signatures: dict[str, SignatureFigures]
+    """All of the model's."""
     target: str
     backend: str
     runtime: str
@@ -107,6 +131,10 @@ class Figures:
             "latency_error": error,
             "latency_is_partial": self.latency_is_partial,
         }
+
+
+def stays_on_cpu(node: NodeInfo) -> bool:
+    return node.partition is None and (node.refusal is None or node.refusal.is_real)
 
 
 def tensor_bytes(tensor: TensorInfo) -> int:

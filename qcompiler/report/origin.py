@@ -1,6 +1,7 @@
 """Compiling a context's model again, for what a blob does not keep. Compiles are deterministic."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
@@ -45,6 +46,34 @@ class Origin(Protocol):
 
     def remedies(self, analysis: Analysis, thorough: bool) -> Iterable[Remedy]:
         """Return the changes to try, besides more TCM."""
+
+
+class Remembered:
+    """Compiles each change once, for all of a model's signatures."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._compiled: dict[str, Any] = {}
+
+    @property
+    def most_tcm_bytes(self) -> int:
+        return self._origin.most_tcm_bytes
+
+    def recompile(
+        self, watch: Callable[[str, Any], None] | None = None, **changes: Any
+    ) -> Manifest:
+        build = partial(self._origin.recompile, watch, **changes)
+        return build() if watch else self._once(repr(changes), build)
+
+    def remedies(self, analysis: Analysis, thorough: bool) -> Iterable[Remedy]:
+        for remedy in self._origin.remedies(analysis, thorough):
+            yield remedy._replace(compile=partial(self._once, remedy.change, remedy.compile))
+
+    def _once(self, change: str, build: Callable[[], _Kept]) -> _Kept:
+        if change not in self._compiled:
+            self._compiled[change] = build()
+        found: _Kept = self._compiled[change]
+        return found
 
 
 def stages_of(

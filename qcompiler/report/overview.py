@@ -8,12 +8,14 @@ from qcompiler.report.markup import Html, joined, tag
 from qcompiler.report.text import (
     counted,
     duration,
+    has_several,
     input_shapes_text,
     obstacle_text,
     obstacles_by_rule,
     obstacles_title,
     package_texts,
     runtime_text,
+    signature_rows,
     size,
     unmodelled_text,
 )
@@ -48,7 +50,21 @@ def figures(summary: Figures) -> Html:
     if summary.unmodelled:
         runtime += f" Unmodelled: {unmodelled_text(summary)}."
     runtime += "".join(f" {text}." for text in package_texts(summary))
-    return joined(_obstacles(summary), tag("div.figures", tiles), tag("p.hint", runtime), inexact)
+    return joined(
+        _obstacles(summary),
+        _signatures(summary),
+        tag("div.figures", tiles),
+        tag("p.hint", runtime),
+        inexact,
+    )
+
+
+def _signatures(summary: Figures) -> Html:
+    if not has_several(summary):
+        return Html()
+    head, *rows = signature_rows(summary)
+    cells = (tag("tr", (tag("td", text) for text in row)) for row in rows)
+    return tag("table.records", tag("tr", (tag("th", text) for text in head)), cells)
 
 
 def _obstacles(summary: Figures) -> Html:
@@ -66,7 +82,10 @@ def _obstacles(summary: Figures) -> Html:
 
 def _figures(s: Figures) -> Iterator[tuple[str, str, str]]:
     error = f"typically within {s.latency_error[0]:.0%}" if s.latency_error else s.latency_caveat
-    yield "Predicted latency", duration(s.latency_ms), error or ""
+    label = (
+        f"Predicted latency of {s.signature or 'main'}" if has_several(s) else "Predicted latency"
+    )
+    yield label, duration(s.latency_ms), error or ""
     if s.latency_is_partial:
         yield "Of that, on the CPU", duration(s.cpu_ms), "a rough estimate"
     yield "Nodes delegated", f"{s.nodes_delegated} of {s.nodes}", counted(s.partitions, "partition")

@@ -81,6 +81,8 @@ def cell_text(key: str, value: object) -> str:
         return "exact" if value == float("inf") else f"{value:.1f} dB"
     if key.startswith("accuracy") or key.endswith("_agreement"):
         return f"{value:.1%}"
+    if key == "tokens_per_second":
+        return f"{value:,.1f}"
     if key == "cosine":
         return f"{value:.4f}"
     if key.endswith("_share"):

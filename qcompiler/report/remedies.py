@@ -20,7 +20,7 @@ class Trial:
 
     def __init__(self, remedy: Remedy, before: Analysis, manifest: Manifest) -> None:
         self.remedy, self._before = remedy, before
-        self.after = Analysis(manifest, summarize(manifest))
+        self.after = Analysis(manifest, summarize(manifest, before.summary.signature))
         self.saved_ms = before.summary.latency_ms - self.after.summary.latency_ms
 
     @cached_property
@@ -64,7 +64,7 @@ def _tried(remedy: Remedy, analysis: Analysis) -> Trial | None:
 
 
 def _work(manifest: Manifest) -> list[tuple[str, int]]:
-    return [(node.op, node.macs) for node in manifest.graphs[0].nodes]
+    return [(node.op, node.macs) for graph in manifest.graphs for node in graph.nodes]
 
 
 def _more_tcm(analysis: Analysis, origin: Origin) -> Iterator[Trial]:

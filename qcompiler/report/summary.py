@@ -5,10 +5,19 @@ from collections import defaultdict
 from itertools import groupby
 
 from qcompiler.report.accuracy import stated_error
-from qcompiler.report.figures import Blocker, Fallback, Figures, InexactOutput, tensor_bytes
+from qcompiler.report.figures import (
+    Blocker,
+    Fallback,
+    Figures,
+    InexactOutput,
+    SignatureFigures,
+    stays_on_cpu,
+    tensor_bytes,
+)
 from qcompiler.report.packages import package_nodes
+from qcompiler.report.signatures import signature_figures
 from qcompiler.report.text import summary_text
-from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition
+from qcompiler.runtime.manifest import Graph, Manifest, NodeInfo, Partition, find_signature
 from qcompiler.runtime.program import WIDENED_STAGE
 from qcompiler.runtime.timing.bound import lower_bound_cycles
 from qcompiler.runtime.timing.cpu import cpu_times_ms
@@ -28,20 +37,39 @@ class Summary(Figures):
         return markup.card(overview.heading(self), overview.figures(self))
 
 
-def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
-    graph = graph or manifest.graphs[0]
-    on_cpu = {g.index: sum(map(_stays_on_cpu, g.nodes)) for g in manifest.graphs}
+def summarize(manifest: Manifest, signature: str | None = None) -> Summary:
+    """Return a signature's summary or, for None, the main subgraph's."""
+    return _summary(manifest, signature, signature_figures(manifest))
+
+
+def summaries(manifest: Manifest) -> dict[str | None, Summary]:
+    rows = signature_figures(manifest)
+    return {key: _summary(manifest, key, rows) for key in entry_keys(manifest)}
+
+
+def entry_keys(manifest: Manifest) -> list[str | None]:
+    """Return a key for each compiled subgraph. The main one's is first: None, if it has none."""
+    keys = {entry.graph: entry.key for entry in reversed(manifest.signatures)}
+    return list(dict.fromkeys(keys.get(graph.index) for graph in manifest.graphs))
+
+
+def _summary(
+    manifest: Manifest, signature: str | None, rows: dict[str, SignatureFigures]
+) -> Summary:
+    graph, entry = find_signature(manifest, signature)
     timelines = [simulate(partition.program) for partition in graph.partitions]
     moved = [traffic(timeline.program, timeline) for timeline in timelines]
     totals = {name: [getattr(one, name) for one in moved] for name in Traffic._fields}
     fallbacks, unmodelled = (_fallbacks(graph, is_real) for is_real in (True, False))
     # Only litert has unmodelled nodes, and its partitions are runs of nodes in the file's order.
-    runs = sum(not stays for stays, _ in groupby(graph.nodes, _stays_on_cpu))
+    runs = sum(not stays for stays, _ in groupby(graph.nodes, stays_on_cpu))
     npu_ms = sum((timeline.latency_ms for timeline in timelines), 0.0)
     cpu_ms = sum(cpu_times_ms(graph, manifest.cpu).values(), 0.0)
     error, caveat = stated_error(manifest, graph, cpu_ms and cpu_ms / (npu_ms + cpu_ms))
     return Summary(
         model=manifest.model,
+        signature=entry.key if entry else None,
+        signatures=rows,
         target=manifest.target,
         backend=manifest.backend,
         runtime=str(manifest.options.get("runtime", "qnn")),
@@ -49,7 +77,7 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
         obstacles=manifest.obstacles,
         input_shapes={t.name: t.shape for t in map(graph.tensors.__getitem__, graph.inputs)},
         nodes=len(graph.nodes),
-        nodes_delegated=len(graph.nodes) - on_cpu[graph.index],
+        nodes_delegated=len(graph.nodes) - sum(map(stays_on_cpu, graph.nodes)),
         partitions=runs if unmodelled else len(graph.partitions),
         macs=sum(node.macs for node in graph.nodes),
         latency_ms=npu_ms + cpu_ms,
@@ -79,9 +107,10 @@ def summarize(manifest: Manifest, graph: Graph | None = None) -> Summary:
         widened=_widened(graph),
         package_nodes=package_nodes(graph),
         other_fallbacks={
-            entry.key: on_cpu[entry.graph]
-            for entry in manifest.signatures
-            if entry.graph != graph.index and on_cpu.get(entry.graph)
+            other.key: row.nodes - row.nodes_delegated
+            for other in manifest.signatures
+            if other.graph != graph.index and (row := rows.get(other.key))
+            if row.nodes_delegated < row.nodes
         },
     )
 
@@ -92,10 +121,6 @@ def _widened(graph: Graph) -> dict[str, tuple[int, ...]]:
         if note.stage == WIDENED_STAGE:
             found[note.text].append(note.node)
     return {reason: tuple(nodes) for reason, nodes in found.items()}
-
-
-def _stays_on_cpu(node: NodeInfo) -> bool:
-    return node.partition is None and (node.refusal is None or node.refusal.is_real)
 
 
 def _fallbacks(graph: Graph, is_real: bool) -> tuple[Fallback, ...]:

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
-from qcompiler.report.figures import Figures
+from qcompiler.report.figures import Figures, SignatureFigures
 from qcompiler.runtime.manifest import Obstacle
 
 _MOST_NODES = 4
@@ -76,15 +76,60 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
-def summary_text(summary: Figures, with_fallbacks: bool = True) -> str:
+def summary_text(summary: Figures, with_fallbacks: bool = True, with_model: bool = True) -> str:
+    """Without `with_model`, leave out what is the same for every signature."""
     title = printable(f"{summary.model} on {summary.target} ({summary.backend.upper()})")
-    lines = [title]
-    if summary.obstacles:
-        lines += ["", obstacles_title(summary), *map(printable, _obstacles(summary)), ""]
+    lines = [title] * with_model
+    if summary.obstacles and with_model:
+        lines += ["", obstacles_title(summary), *map(printable, _obstacles(summary))]
+    if has_several(summary):
+        if with_model:
+            lines += ["", table(signature_rows(summary), "<>>", "  "), ""]
+        lines.append(printable(f"In {signature_title(summary)}:"))
+    elif summary.obstacles and with_model:
+        lines.append("")
     lines.append(table(_figures(summary), indent="  "))
     if summary.blockers and with_fallbacks:
         lines += ["", "On the CPU, the costliest first:", *map(printable, _blockers(summary))]
     return "\n".join(lines)
+
+
+def has_several(summary: Figures) -> bool:
+    """Tell whether the figures are for one signature among others."""
+    return bool(summary.signatures.keys() - {summary.signature})
+
+
+def signature_title(summary: Figures) -> str:
+    return "the main subgraph" if summary.signature is None else f"signature {summary.signature!r}"
+
+
+def signature_rows(summary: Figures) -> Iterator[Sequence[str]]:
+    has_tokens = any(row.tokens_per_second for row in summary.signatures.values())
+    yield ("signature", "latency", "delegated", "bound by", *["speed"] * has_tokens)
+    for key, row in summary.signatures.items():
+        delegated = f"{row.nodes_delegated} of {row.nodes}"
+        yield (
+            key,
+            duration(row.latency_ms),
+            delegated,
+            bound_text(row),
+            *[speed_text(row)] * has_tokens,
+        )
+
+
+def bound_text(row: SignatureFigures) -> str:
+    return f"{row.bound} ({row.bound_share:.0%})"
+
+
+def rate_text(row: SignatureFigures) -> str:
+    rate = row.tokens_per_second
+    return f"{rate:,.{int(rate < 100)}f} tokens/s" if rate else ""
+
+
+def speed_text(row: SignatureFigures) -> str:
+    if row.first_token_ms is None:
+        return rate_text(row)
+    return f"{rate_text(row)}; first token in {duration(row.first_token_ms)}, after {row.tokens}"
 
 
 def obstacles_title(summary: Figures) -> str:
@@ -141,6 +186,9 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
         yield "unmodelled", unmodelled_text(s)
     yield from (("op package", text) for text in package_texts(s))
     yield "latency", latency_text(s)
+    if not has_several(s):
+        speeds = (row for row in s.signatures.values() if row.tokens_per_second)
+        yield from (("speed", f"{speed_text(row)}, bound by {bound_text(row)}") for row in speeds)
     if s.cycles:
         bounds = f"lower bound {s.lower_bound_cycles:,}, roofline {s.roofline_cycles:,}"
         yield "cycles", f"{s.cycles:,} ({bounds})"

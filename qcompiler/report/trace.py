@@ -1,10 +1,11 @@
 """The timeline in Chrome's trace format, which Perfetto opens."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from qcompiler.report.analysis import Analysis, Part, task_name
+from qcompiler.report.text import has_several, signature_title
 from qcompiler.runtime.timing.traffic import tcm_use
 
 Event = dict[str, Any]
@@ -12,7 +13,15 @@ Event = dict[str, Any]
 _HOST, _CRITICAL = "host", "critical path"
 
 
-def trace_of(analysis: Analysis) -> dict[str, Any]:
+def trace_of(analyses: Iterable[Analysis]) -> dict[str, Any]:
+    """Each signature is a process."""
+    events = [
+        event | {"pid": pid} for pid, own in enumerate(analyses, 1) for event in _process(own)
+    ]
+    return {"displayTimeUnit": "ns", "traceEvents": events}
+
+
+def _process(analysis: Analysis) -> list[Event]:
     """Partitions follow each other with no gap, as only the NPU's time is simulated."""
     events: list[Event] = []
     start = 0.0
@@ -25,11 +34,12 @@ def trace_of(analysis: Analysis) -> dict[str, Any]:
         if "tid" in event:
             event["tid"] = tracks.index(event["tid"]) + 1
     title = f"{analysis.manifest.model} on {analysis.manifest.target}"
+    title += f": {signature_title(analysis.summary)}" * has_several(analysis.summary)
     names = [_metadata("process_name", 0, name=title)]
     for tid, track in enumerate(tracks, 1):
         names.append(_metadata("thread_name", tid, name=track))
         names.append(_metadata("thread_sort_index", tid, sort_index=tid))
-    return {"displayTimeUnit": "ns", "traceEvents": names + events}
+    return names + events
 
 
 def lane_order(lane: str) -> tuple[int, int, str]:
@@ -58,7 +68,7 @@ def _events(analysis: Analysis, part: Part, start: float, end: float) -> Iterato
             yield _slice(track, name, kind, *times) | {"args": details}
     for cycle, used in tcm_use(part.timeline):
         at = round(first + part.microseconds(cycle), 3)
-        yield {"ph": "C", "pid": 1, "name": "TCM", "ts": at, "args": {"bytes": used}}
+        yield {"ph": "C", "name": "TCM", "ts": at, "args": {"bytes": used}}
 
 
 def _slice(track: str, name: str, kind: str, start: float, end: float) -> Event:
@@ -68,8 +78,8 @@ def _slice(track: str, name: str, kind: str, start: float, end: float) -> Event:
     if start + length > end:
         length = end - start - math.ulp(end)
     times = {"ts": start, "dur": length}
-    return {"ph": "X", "pid": 1, "tid": track, "name": name, "cat": kind, **times}
+    return {"ph": "X", "tid": track, "name": name, "cat": kind, **times}
 
 
 def _metadata(kind: str, tid: int, /, **details: object) -> Event:
-    return {"ph": "M", "pid": 1, "tid": tid, "name": kind, "args": details}
+    return {"ph": "M", "tid": tid, "name": kind, "args": details}

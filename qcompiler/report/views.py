@@ -13,12 +13,13 @@ from qcompiler.report.figures import Figures
 from qcompiler.report.findings import Findings, find
 from qcompiler.report.graph import GraphPicture
 from qcompiler.report.markup import card
-from qcompiler.report.origin import Origin, stages_of
+from qcompiler.report.origin import Origin, Remembered, stages_of
 from qcompiler.report.page import Plot, report_page
 from qcompiler.report.records import Records
 from qcompiler.report.story import Story
+from qcompiler.report.summary import summaries, summarize
 from qcompiler.report.trace import trace_of
-from qcompiler.runtime.blob import Blob
+from qcompiler.runtime.manifest import Manifest
 
 if TYPE_CHECKING:
     from networkx import DiGraph
@@ -29,17 +30,36 @@ _MOST_BRIEF_FINDINGS = 4
 
 
 class Report:
-    """Views of the main subgraph. Each draws itself in a notebook."""
+    """Views of the main subgraph, or of a signature. Each draws itself in a notebook."""
 
-    def __init__(self, blob: Blob, summary: Figures, origin: Origin | None) -> None:
-        self._manifest, self._summary, self._origin = blob.manifest, summary, origin
-        self._analysis = Analysis(blob.manifest, summary)
+    def __init__(
+        self, manifest: Manifest, summary: Figures, origin: Origin | None, is_alone: bool = False
+    ) -> None:
+        self._manifest, self.summary, self._origin = manifest, summary, origin
+        self._analysis = Analysis(manifest, summary)
+        self._is_alone = is_alone or len(manifest.graphs) == 1
+        if origin and not self._is_alone:
+            self._origin = Remembered(origin)
+
+    def only(self, signature: str) -> "Report":
+        """Return the report on one signature."""
+        return Report(self._manifest, summarize(self._manifest, signature), self._origin, True)
+
+    @property
+    def signatures(self) -> "dict[str | None, Report]":
+        """This report first, and then that on each other signature that it covers."""
+        return {self.summary.signature: self} | self._others
+
+    @cached_property
+    def _others(self) -> "dict[str | None, Report]":
+        others = [] if self._is_alone else [*summaries(self._manifest).items()][1:]
+        return {key: Report(self._manifest, own, self._origin, True) for key, own in others}
 
     def __repr__(self) -> str:
-        return f"<Report on {self._summary.model} for {self._summary.target}>"
+        return f"<Report on {self.summary.model} for {self.summary.target}>"
 
     def _repr_html_(self) -> str:
-        summary, first = self._summary, self._first_findings[:_MOST_BRIEF_FINDINGS]
+        summary, first = self.summary, self._first_findings[:_MOST_BRIEF_FINDINGS]
         return card(
             overview.heading(summary),
             overview.figures(summary),
@@ -111,5 +131,6 @@ class Report:
         save(path, PAGE, [report_page(self._analysis, self.findings, stages).encode()])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the timeline as Chrome trace JSON, for Perfetto."""
-        save(path, TRACE, [json.dumps(trace_of(self._analysis)).encode()])
+        """Write the timelines as Chrome trace JSON, for Perfetto."""
+        trace = trace_of([report._analysis for report in self.signatures.values()])
+        save(path, TRACE, [json.dumps(trace).encode()])

@@ -61,11 +61,14 @@ class Context:
         """Findings, tables, pictures and the IR, for a notebook or for one HTML file."""
         from qcompiler.report.views import Report
 
-        return Report(self._blob, self.summary, self._origin)
+        return Report(self._blob.manifest, self.summary, self._origin)
 
     @cached_property
     def summary(self) -> "Summary":
-        """What runs where, how long it takes and what it moves, for the main subgraph."""
+        """What runs where, how long it takes and what it moves, for the main subgraph.
+
+        Its `signatures` give each signature's latency.
+        """
         return self.signature_summary(None)
 
     @property
@@ -88,7 +91,10 @@ class Context:
     def signature_summary(self, signature: str | None) -> "Summary":
         from qcompiler.report.summary import summarize
 
-        return summarize(self._blob.manifest, self._find(signature)[0])
+        return summarize(self._blob.manifest, signature)
+
+    def signature_report(self, signature: str | None) -> "Report":
+        return self.report if signature is None else self.report.only(signature)
 
     def signature_inputs(self, signature: str | None) -> list[TensorSpec]:
         graph, entry = self._find(signature)

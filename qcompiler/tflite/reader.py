@@ -5,14 +5,15 @@ import mmap
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from qcompiler import limits
 from qcompiler.errors import ModelError
-from qcompiler.files import user_path
+from qcompiler.files import file_name, split_member
+from qcompiler.kinds import LITERTLM, TASK, kind_of
 from qcompiler.tflite import checks, schema
 from qcompiler.tflite.archive import appended_archive
 from qcompiler.tflite.constants import (
@@ -54,8 +55,11 @@ from qcompiler.tflite.schema import (
     VariantSubTypeSlot,
 )
 
+if TYPE_CHECKING:
+    from qcompiler.tflite.bundle import Member
+
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mmap
-"""The path of a `.tflite` file, or its content."""
+"""The path of a `.tflite` file or a bundle, or its content. `BUNDLE#MODEL` picks a model."""
 
 _PAGE_BYTES = 4096
 _Item = TypeVar("_Item")
@@ -63,13 +67,46 @@ _SPARSE_INDEX_TYPES = dict(enumerate(map(np.dtype, schema.SPARSE_INDEX_CODES), s
 
 
 def map_model(source: ModelSource) -> memoryview:
-    """Return a model's bytes, read-only and not copied."""
+    """Return a model's bytes, read-only and not copied, also from within a bundle."""
+    data = _map_file(source)
+    path, choice = split_member(source) if isinstance(source, str | os.PathLike) else (None, None)
+    if choice is None and kind_of(data) not in (LITERTLM, TASK):
+        return data
+    from qcompiler.tflite.bundle import model_in
+
+    try:
+        return model_in(data, choice, file_name(path) if path else "")
+    except ModelError as error:
+        raise _within(source if path else "model", error) from None
+
+
+def read_bundle(source: ModelSource) -> "dict[str, Member]":
+    """Return the files in a `.litertlm` or `.task` bundle by name: models, tokenizers and so on."""
+    from qcompiler.tflite.bundle import members_of
+
+    data = _map_file(source)
+    try:
+        return members_of(data)
+    except ModelError as error:
+        raise _within(
+            source if isinstance(source, str | os.PathLike) else "bundle", error
+        ) from None
+
+
+def is_bundle(source: ModelSource) -> bool:
+    try:
+        return kind_of(_map_file(source)) in (LITERTLM, TASK)
+    except ModelError:
+        return False
+
+
+def _map_file(source: ModelSource) -> memoryview:
     if isinstance(source, bytes | bytearray | memoryview | mmap.mmap):
         return memoryview(source).toreadonly().cast("B")
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"a model is a path or bytes, not {type(source).__name__}")
     try:
-        with user_path(source).open("rb") as file:
+        with split_member(source)[0].open("rb") as file:
             if not file.peek(1):
                 raise ModelError(f"{source}: the file is empty")
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -27,24 +27,24 @@ def lower_bound_cycles(program: Program) -> int:
     jobs: dict[Unit | None, list[tuple[float, float, float]]] = {}
     for task, head, length, tail in zip(tasks, heads, lengths, tails, strict=True):
         if length:
-            for resource, busy in _demands(task, program.machine):
+            for resource, busy in demands(task, program.machine):
                 jobs.setdefault(resource, []).append((head, busy, tail))
     bound = max([bound, *map(_preemptive_end, jobs.values())])
     return math.floor(bound + program.machine.graph_cycles)
 
 
-def _demands(task: Launch | Transfer, machine: Machine) -> list[tuple[Unit | None, float]]:
+def demands(task: Launch | Transfer, machine: Machine) -> list[tuple[Unit | None, float]]:
     """Return how long a task takes each unit, spread over all its threads. None is DDR."""
     if not machine.tcm_bytes:  # A GPU is one unit, which does everything.
         return [(Unit.HVX, task.cycles)]
-    demands: list[tuple[Unit | None, float]] = [(task.unit, task.cycles)]
+    needs: list[tuple[Unit | None, float]] = [(task.unit, task.cycles)]
     if task.unit == Unit.ALL:
-        demands = [(unit, task.cycles) for unit in (Unit.MAIN, Unit.HVX, Unit.HMX)]
+        needs = [(unit, task.cycles) for unit in (Unit.MAIN, Unit.HVX, Unit.HMX)]
     elif task.unit == Unit.HVX and isinstance(task, Launch):
-        demands = [(Unit.HVX, task.cycles * task.slices / machine.hvx_threads)]
+        needs = [(Unit.HVX, task.cycles * task.slices / machine.hvx_threads)]
     if task.work.ddr_bytes:
-        demands.append((None, min(task.work.ddr_bytes / machine.ddr_bytes, task.cycles)))
-    return demands
+        needs.append((None, min(task.work.ddr_bytes / machine.ddr_bytes, task.cycles)))
+    return needs
 
 
 def _preemptive_end(jobs: list[tuple[float, float, float]]) -> float:

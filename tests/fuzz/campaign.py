@@ -1,6 +1,6 @@
 """Numbered mutations, each of which must end in a result or in a `qc.Error`.
 
-    python -m tests.fuzz.campaign {models,blobs} START STOP
+    python -m tests.fuzz.campaign {models,bundles,blobs} START STOP
 
 prints a line for each. They run in a forked worker, so that a crash or a hang is a line too.
 With one number, that mutation runs in this process and shows its traceback.
@@ -23,6 +23,7 @@ from qcompiler.report.text import printable
 from qcompiler.runtime.executor import instruction_sets
 from qcompiler.runtime.manifest import needs_litert
 from tests.fuzz.blobs import any_blob, damaged_blob
+from tests.fuzz.bundles import damaged_bundle, seed_bundles
 from tests.fuzz.models import damaged_model
 from tests.fuzz.sanitizer import confine_kernels
 from tests.fuzz.seeds import seed_models
@@ -53,6 +54,18 @@ def try_model(rng):
         yield _use(context, rng)
     except qc.ExecutionError as error:  # Such as an index that is out of range.
         yield f"refused {error}"
+
+
+def try_bundle(rng):
+    name, bundle = rng.choice(list(seed_bundles().items()))
+    yield name
+    try:
+        members = qc.read_bundle(damaged := damaged_bundle(rng, bundle))
+        models = [member.read() for member in members.values() if member.is_model]
+        context = qc.compile(rng.choice(models) if models[1:] else damaged, runtime="qnn")
+    except (qc.ModelError, qc.UnsupportedError) as error:
+        yield f"refused {error}"
+    yield _use(context, rng)
 
 
 def try_blob(rng):
@@ -89,7 +102,8 @@ def _use(context, rng):
 
 def attempt(kind, number):
     """Yield the name of a mutation's seed, and then what came of it."""
-    return {"models": try_model, "blobs": try_blob}[kind](random.Random(f"{kind} {number}"))
+    tries = {"models": try_model, "bundles": try_bundle, "blobs": try_blob}
+    return tries[kind](random.Random(f"{kind} {number}"))
 
 
 def _work(kind, numbers, progress):

@@ -1,6 +1,6 @@
-"""Coverage-guided fuzzing of the three readers. It needs atheris, which the tests do not.
+"""Coverage-guided fuzzing of the four readers. It needs atheris, which the tests do not.
 
-    python -m tests.fuzz.fuzz {model,blob,input-list} FOLDER [libFuzzer's flags]
+    python -m tests.fuzz.fuzz {model,bundle,blob,input-list} FOLDER [libFuzzer's flags]
 
 FOLDER gets our own seeds, the corpus that grows from them, and any input that fails.
 """
@@ -20,6 +20,7 @@ with atheris.instrument_imports(include=["qcompiler"]):
     from qcompiler.cli.input_list import read_input_list, result_paths
     from qcompiler.running.tensors import TensorSpec
     from qcompiler.runtime.blob import read_blob
+    from qcompiler.tflite.bundle import members_of
     from qcompiler.tflite.reader import read_model
 
 FLAGS = ["-max_total_time=900", "-rss_limit_mb=1024", "-timeout=60", "-print_final_stats=1"]
@@ -29,6 +30,16 @@ def models():
     from tests.fuzz.seeds import seed_models
 
     return read_model, seed_models().values()
+
+
+def bundles():
+    from tests.fuzz.bundles import seed_bundles
+
+    def read(data):
+        for member in members_of(memoryview(data)).values():
+            member.read()
+
+    return read, seed_bundles().values()
 
 
 def blobs():
@@ -62,7 +73,8 @@ def input_lists():
 def main(target, folder, *flags):
     corpus = Path(folder, target).resolve()
     corpus.mkdir(parents=True, exist_ok=True)
-    read, seeds = {"model": models, "blob": blobs, "input-list": input_lists}[target]()
+    targets = {"model": models, "bundle": bundles, "blob": blobs, "input-list": input_lists}
+    read, seeds = targets[target]()
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
 

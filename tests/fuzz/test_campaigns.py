@@ -1,4 +1,4 @@
-"""Damaged models and blobs each end in a result or a `qc.Error`."""
+"""Damaged models, bundles and blobs each end in a result or a `qc.Error`."""
 
 import os
 import subprocess
@@ -44,7 +44,7 @@ def test_every_seed_compiles():
 
 
 @pytest.mark.parametrize("count", [60, pytest.param(WHOLE, marks=pytest.mark.full)])
-@pytest.mark.parametrize("kind", ["models", "blobs"])
+@pytest.mark.parametrize("kind", ["models", "bundles", "blobs"])
 def test_a_campaign(kind, count):
     assert_sound(kind, count)
 

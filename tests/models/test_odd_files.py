@@ -1,8 +1,5 @@
 """Odd files that stock LiteRT runs, and files that are no model at all."""
 
-import io
-import zipfile
-
 import numpy as np
 import pytest
 
@@ -57,12 +54,6 @@ def test_two_names_for_an_output_that_is_listed_once():
     np.testing.assert_equal(context.run([np.float32([-1, 2])], signature="both"), [[1, 2]] * 2)
 
 
-def archive():
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as bundle:
-        bundle.writestr("detector.tflite", b"")
-    return stream.getvalue()
-
-
 def compiled_for_an_npu():
     m = ModelBuilder()
     return m.build(m.custom("DISPATCH_OP", [m.input((1,))], m.tensor((1,))))
@@ -71,13 +62,10 @@ def compiled_for_an_npu():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (archive(), "but a zip archive, such as a .task bundle: unzip it"),
-        (b"\0\0" + archive(), "a .task bundle"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer: fetch"),
-        (b"LITERTLM\1\0\0\0", "a .litertlm bundle"),
         (compiled_for_an_npu(), r"node 0 \(DISPATCH_OP\): the model is already compiled for"),
     ],
-    ids=["zip", "task", "lfs", "litertlm", "compiled"],
+    ids=["lfs", "compiled"],
 )
 def test_another_kind_of_file_is_named(content, message):
     with pytest.raises(qc.ModelError, match=message):

@@ -16,9 +16,12 @@ from qcompiler.report.text import echo, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .tflite file")
+    parser.add_argument("model", help="a .tflite file, or a .litertlm or .task bundle")
     parser.add_argument("-o", "--output", metavar="BLOB", help="where to save the context blob")
     parser.add_argument("--json", action="store_true", help="print the summary alone, as JSON")
+    parser.add_argument(
+        "--signature", metavar="KEY", help="whose figures to give in full; all are compiled"
+    )
     parser.add_argument("--time-passes", action="store_true", help="show each pass's time")
     add_compile_flags(parser)
 
@@ -35,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         context.save(arguments.output)
         if is_piped:
             return  # A summary would be taken for a part of the blob.
-    summary = context.summary
+    summary = context.signature_summary(arguments.signature)
     if arguments.json:
         print(json.dumps(summary.to_dict(), indent=2))
     else:

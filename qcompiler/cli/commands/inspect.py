@@ -37,9 +37,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.node is not None:
         echo(_story(graph, arguments.node))
     elif arguments.json:
-        print(json.dumps(summarize(manifest, graph).to_dict(), indent=2))
+        print(json.dumps(summarize(manifest, arguments.signature).to_dict(), indent=2))
     else:
-        echo(f"{summarize(manifest, graph)}\n\n{table(_contents(manifest, graph), indent='  ')}")
+        summary = summarize(manifest, arguments.signature)
+        echo(f"{summary}\n\n{table(_contents(manifest, graph), indent='  ')}")
 
 
 def _profile_in(name: str) -> Profile | None:

@@ -2,13 +2,19 @@
 
 import argparse
 import json
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
+from qcompiler.cli.flags import (
+    add_compile_flags,
+    add_signature_flag,
+    compile_keywords,
+    option_files,
+)
 from qcompiler.cli.worker_flags import add_worker_flags, worker_keywords
 from qcompiler.compiling.sweeps import sweep
 from qcompiler.errors import OptionError
@@ -30,11 +36,12 @@ _SWITCHES = ("fold-relu", "short-conv-hmx")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "For example: qcompiler sweep *.tflite --vtcm-mb 1,2,4,8 -o sizes.csv"
-    parser.add_argument("models", nargs="+", metavar="MODEL", help="a .tflite file")
+    parser.add_argument("models", nargs="+", metavar="MODEL", help="a .tflite file, or a bundle")
     parser.add_argument("-o", "--output", metavar="FILE", help="also save a .csv or a .json file")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--csv", action="store_true", help="print CSV, not a table")
     forms.add_argument("--json", action="store_true", help="print JSON, not a table")
+    add_signature_flag(parser)
     add_worker_flags(parser)
     axes = parser.add_argument_group("what to sweep; every combination is compiled")
     for name, (kind, example) in _AXES.items():
@@ -69,7 +76,8 @@ def run(arguments: argparse.Namespace) -> int:
     over = {name: values for name in _AXES if (values := getattr(arguments, f"over_{name}"))}
     over |= {name.replace("-", "_"): [False, True] for name in arguments.vary}
     with worker_keywords(arguments) as where:
-        rows = sweep(arguments.models, over, **where, **compile_keywords(arguments))
+        keywords = where | compile_keywords(arguments)
+        rows = sweep(arguments.models, over, signature=arguments.signature, **keywords)
     as_json = json.dumps(rows, indent=2) + "\n"
     if arguments.csv or arguments.json:
         print(rows.to_csv() if arguments.csv else as_json, end="")
@@ -81,10 +89,11 @@ def run(arguments: argparse.Namespace) -> int:
         save(arguments.output, JSON, [as_json.encode()])
     sys.stdout.flush()
     failures = Counter(row["error"] for row in rows if row["error"])
+    compiles = len(arguments.models) * math.prod(map(len, over.values()))
     for message, count in failures.items():
-        text = f"qcompiler: {counted(count, 'compile')} of {len(rows)} failed: {printable(message)}"
+        text = f"qcompiler: {counted(count, 'compile')} of {compiles} failed: {printable(message)}"
         print(text, file=sys.stderr)
-    return int(failures.total() >= (1 if "strict" in arguments else len(rows)))
+    return int(failures.total() >= (1 if "strict" in arguments else compiles))
 
 
 def _list_of(kind: Callable[[str], Any], example: str) -> Callable[[str], list[Any]]:
