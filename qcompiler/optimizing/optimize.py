@@ -1,9 +1,7 @@
 """`optimize`: from a `.tflite` file to one that the runtime takes whole."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -18,13 +16,12 @@ from qcompiler.compiling.driver import no_collections
 from qcompiler.compiling.modules import export_tflite, import_model
 from qcompiler.compiling.options import CompileOptions, check_keywords
 from qcompiler.compiling.repairing import Candidate, LeftOut, Search
+from qcompiler.compiling.sums import sums_in
 from qcompiler.data.dataset import Data, Source
 from qcompiler.dialects import tfl
 from qcompiler.errors import InputError, OptionError
 from qcompiler.files import file_name, user_path
-from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.inputs import seeded_inputs
-from qcompiler.litert.oracle import run_oracle_calls
 from qcompiler.optimizing.edges import changed_edges
 from qcompiler.optimizing.own import own_repairs
 from qcompiler.optimizing.proof import (
@@ -36,7 +33,7 @@ from qcompiler.optimizing.proof import (
     spec_of,
 )
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
-from qcompiler.passes.tfl.repairs.mender import Extremes, chosen_repairs
+from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair
 from qcompiler.passes.tfl.shapes import for_litert
 from qcompiler.qhpi import Array
@@ -81,7 +78,7 @@ def optimize(
     with no_collections():
         search = Search(source, name, chosen, registry_of(chosen.op_packages))
         samples = _Samples(search, None if data is None else Data.of(data), signature, int(seed))
-        search.probe = cache(samples.sums)
+        search.probe = cache(partial(sums_in, search, samples.runs))
         left_out: LeftOut = {}
         found, proof = _proven(search, [*own, *chosen_repairs(allowed)], left_out, samples)
     assert isinstance(found.model, bytes)
@@ -154,26 +151,6 @@ class _Samples:
                 calls = self._seeded(specs, sum(node.macs for node in graph.nodes))
             while some := list(islice(calls, _CALLS_IN_A_RUN)):
                 yield op.symbol, entry.key if entry else None, some
-
-    def sums(self, symbol: str) -> dict[int, Extremes]:
-        """Run the source model, to see how far its sums and their terms range."""
-        graph = self._manifest.graphs[[op.symbol for op in self.search.entries].index(symbol)]
-        nodes = (node for node in graph.nodes if node.op in ("SUM", "MEAN"))
-        wanted = [index for node in nodes for index in (node.inputs[0], *node.outputs)]
-        found = dict.fromkeys(wanted, Extremes(math.inf, 0))
-        source: Any = self.search.source.model
-        with suppress(LiteRTError), for_litert([source]) as model:
-            for _, key, calls in (run for run in self.runs() if run[0] == symbol):
-                shapes = {at: array.shape for at, array in enumerate(calls[0])}
-                choices: Any = {"all_tensors": wanted, "input_shapes": shapes, "signature": key}
-                for result in run_oracle_calls(model, calls, kernels="auto", **choices):
-                    for index, values in result.tensors.items():
-                        sizes, (least, most) = (
-                            np.abs(values[values != 0], dtype=float),
-                            found[index],
-                        )
-                        found[index] = Extremes(sizes.min(initial=least), sizes.max(initial=most))
-        return found
 
     def _seeded(self, specs: Sequence[TensorSpec], macs: int) -> Iterator[list[Array]]:
         for spec in (spec for spec in specs if spec.dtype.kind == "O"):

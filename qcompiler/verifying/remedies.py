@@ -14,7 +14,7 @@ from qcompiler.verifying.compare import Comparison
 from qcompiler.verifying.result import Remedy
 
 _MOST_ROUNDS = 3
-_FOR_A_TRIAL: dict[str, Any] = {
+FOR_A_TRIAL: dict[str, Any] = {
     "cache_dir": None,
     "model_token": None,
     "dump_ir": None,
@@ -36,7 +36,7 @@ def find_remedy(
     def attempt(**changes: Any) -> Remedy | frozenset[int]:
         """Return a remedy, or else the nodes that are suspect now."""
         try:
-            trial = compile_with(model, replace(options, **_FOR_A_TRIAL, **changes))
+            trial = compile_with(model, replace(options, **FOR_A_TRIAL, **changes))
             result, suspects = check(trial)
         except Error:
             return frozenset()

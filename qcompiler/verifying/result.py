@@ -74,6 +74,15 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class Repair:
+    """A command whose rewritten model was verified on the same inputs, and matched."""
+
+    command: str
+    latency_ms: float
+    latency_before_ms: float
+
+
+@dataclass(frozen=True)
 class Verification:
     """`ok` is the verdict, and `str` gives the report."""
 
@@ -90,6 +99,7 @@ class Verification:
     range_loss: RangeLoss | None = None
     """The first one that leads to a mismatch."""
     remedy: Remedy | None = None
+    repair: Repair | None = None
     sample: str | None = None
     """With `data`: the first sample that fails, or else the least precise."""
     samples: int = 1

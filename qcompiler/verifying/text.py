@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from qcompiler.qhpi import fp16
 from qcompiler.report.text import counted, printable, table
 from qcompiler.verifying.measure import Difference
-from qcompiler.verifying.result import Layer, RangeLoss, Remedy, Verification
+from qcompiler.verifying.result import Layer, RangeLoss, Remedy, Repair, Verification
 
 _FLOAT32_ROUNDING_DB = 100
 _NOTABLE_SATURATION = 0.01
@@ -126,6 +126,8 @@ def _findings(result: Verification) -> Iterator[str]:
         if error.snr_db < _FLOAT32_ROUNDING_DB:
             where = f"on {_short(name)!r}: {_full(error)}"
             yield f"LiteRT's default kernels differ from its own reference {where}."
+    if repair := result.repair:
+        yield f"Remedy, tried: after `{repair.command}` it matches, and takes {_times(repair)}."
     if result.remedy:
         yield _remedy(result.remedy)
     yield _verdict(result)
@@ -175,8 +177,11 @@ def _remedy(remedy: Remedy) -> str:
         return f"{option} {','.join(map(str, value)) if isinstance(value, list) else value}"
 
     flags = " ".join(flag(*option) for option in remedy.options.items())
-    times = f"{remedy.latency_ms:.3g} ms, from {remedy.latency_before_ms:.3g}"
-    return f"Remedy, tried: with {flags} it matches, and takes {times}."
+    return f"Remedy, tried: with {flags} it matches, and takes {_times(remedy)}."
+
+
+def _times(remedy: Remedy | Repair) -> str:
+    return f"{remedy.latency_ms:.3g} ms, from {remedy.latency_before_ms:.3g}"
 
 
 def _diagnosis(layer: Layer, min_snr_db: float) -> str:

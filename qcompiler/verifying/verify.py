@@ -72,14 +72,20 @@ def verify_context(
         raise OptionError(f"min_snr_db is {min_snr_db!r}: give a number")
     given = _made_up(context, signature, seed) if inputs is None else inputs
 
-    def check(compiled: Context) -> Comparison:
-        return compare(compiled, model, given, signature, float(min_snr_db), checked, seed)
+    def check(compiled: Context, file: ModelSource = model, arrays: Inputs = given) -> Comparison:
+        return compare(compiled, file, arrays, signature, float(min_snr_db), checked, seed)
 
     found = check(context)
-    remedy = None
+    remedy = repair = None
     if not found.result.ok and isinstance(origin := context._origin, SourceModel):
         remedy = find_remedy(context, model, origin.options, signature, found, check)
-    return replace(found.result, seed=int(seed) if inputs is None else None, remedy=remedy)
+        if any(layer.inexact for layer in found.result.layers):
+            from qcompiler.verifying.repairs import find_repair  # It imports xDSL.
+
+            repair = find_repair(context, model, origin, given, signature, check)
+    return replace(
+        found.result, seed=int(seed) if inputs is None else None, remedy=remedy, repair=repair
+    )
 
 
 def _made_up(context: Context, signature: str | None, seed: int) -> list[Array]:

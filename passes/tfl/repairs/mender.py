@@ -206,7 +206,9 @@ class Mender:
         fresh: set[SSAValue] = {result for op in made for result in op.results}
         for old, new in values.items():
             owner = cast(TflOp, old.owner)
-            if new not in fresh and self._is_edge(old):
+            is_returned = any(isinstance(use.operation, tfl.ReturnOp) for use in old.uses)
+            can_stand_in = is_returned and isinstance(new.owner, tfl.NodeOp)
+            if new not in fresh and self._is_edge(old) and (not can_stand_in or self._is_edge(new)):
                 new = b.at(owner).copied(new, tfl.type_of(old))
                 fresh.add(new)
             if new in fresh and owner.names:
