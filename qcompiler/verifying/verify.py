@@ -72,8 +72,8 @@ def verify_context(
         raise OptionError(f"min_snr_db is {min_snr_db!r}: give a number")
     given = _made_up(context, signature, seed) if inputs is None else inputs
 
-    def check(compiled: Context, file: ModelSource = model, arrays: Inputs = given) -> Comparison:
-        return compare(compiled, file, arrays, signature, float(min_snr_db), checked, seed)
+    def check(compiled: Context, file: ModelSource = model) -> Comparison:
+        return compare(compiled, file, given, signature, float(min_snr_db), checked, seed)
 
     found = check(context)
     remedy = repair = None

@@ -156,9 +156,3 @@ def test_no_result_is_left_unread_in_a_repaired_model():
 def test_verify_names_the_command_that_it_has_tried(name):
     result = qc.verify(fault_path(name), fault_inputs(name), runtime="qnn")
     assert not result.ok and "tried: after `qcompiler optimize` it matches" in str(result)
-
-
-def test_verify_tries_int32_for_ids_that_come_in_as_floats():
-    ids = np.array([7, 4171, 4999], "f4")
-    model = built(lambda b, x: b.cast(b.reverse_v2(x, [0]), element="int32"), ids)
-    assert qc.verify(model, [ids]).repair.command == "qcompiler optimize --allow interface"

@@ -156,6 +156,15 @@ def test_int64_edges_become_int32():
     assert not faults(result.model) and "CAST" not in ops_in(result.model)
 
 
+def test_ids_that_come_in_as_floats_become_int32():
+    def step(b, x):
+        return b.gather(noise(9, 5), b.cast(b.reshape(x, [4]), element="int32"))
+
+    result = qc.optimize(built(step, noise(2, 2)), allow=["interface"])
+    assert [edge.after for edge in result.edges] == ["int32[2x2]"]
+    assert ops_in(result.model) == ["RESHAPE", "GATHER"]
+
+
 def loop(count=None):
     """Return a model that appends a row at each step. With no `count`, that is an input."""
     m = ModelBuilder()
