@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from qcompiler.running.tensors import TensorSpec
 
 _LABEL_COLUMN = re.compile(r"(true)?(label|class|category|target|y|truth)(id|index|name|s)?")
 _FILE_COLUMN = re.compile(r"(file|image|img|picture|photo|sample|input)?(name|path|file|id)?")
+_NUMBER = re.compile(r"[+-]?\d+([.,]00?|([.,]\d+)?[eE][+-]?\d+)?")
 _GIVE_CLASSES = "give classes (--classes), with a name on each line in the order of the outputs"
 
 
@@ -97,22 +99,17 @@ class Labels:
         if count is None:
             return {}
         if classes is not None:
-            names = _read_classes(classes)
+            names = list(map(_plain, _read_classes(classes)))
             if len(names) != count:
                 raise InputError(f"classes has {len(names)} names, and the model {count} classes")
             places = {name: index for index, name in reversed([*enumerate(names)])}
             return {n: index if places[n] == index else None for index, n in enumerate(names)}
         given = self._given.values() if isinstance(self._given, Mapping) else self._given or ()
-        names = sorted({label for label in given if isinstance(label, str)})
+        names = sorted({_plain(label) for label in given if isinstance(label, str)})
         words = [name for name in names if _whole_number(name) is None]
         if len(words) == len(names) == count:
             return {name: index for index, name in enumerate(names)}
         beyond = [n for n in names if not 0 <= (_whole_number(n) or 0) < count]
-        if is_required and words:
-            raise InputError(
-                f"{self.origin} has the label {words[0]!r}, and the model has {count} classes: "
-                f"give each label as a number from 0, or {_GIVE_CLASSES}"
-            )
         if not is_required and (words or beyond):
             if len(names) > 1:
                 text = f"{len(names)} folders cannot name the model's {count} classes"
@@ -123,21 +120,23 @@ class Labels:
     def _index(self, label: Any) -> int:
         count = self._count or 0
         label = label.decode(errors="replace") if isinstance(label, bytes) else label
-        if isinstance(label, str) and label in self._indices:
-            if (index := self._indices[label]) is None:
+        if isinstance(label, str) and _plain(label) in self._indices:
+            if (index := self._indices[_plain(label)]) is None:
                 raise InputError(f"several classes are called {label!r}: give its number")
             return index
         if np.size(label) == count > 1:  # It is one-hot.
             return int(np.argmax(label))
         if (index := _whole_number(label)) is None or not 0 <= index < count:
-            choices = " or a name in classes" * bool(self._indices)
-            raise InputError(f"its label {label!r} is no number from 0 to {count - 1}{choices}")
+            hint = " or a name in classes" if self._indices else f"; for names, {_GIVE_CLASSES}"
+            problem = f"is no number from 0 to {count - 1}{hint * isinstance(label, str)}"
+            raise InputError(f"its label {label!r}, from {self.origin}, {problem}")
         return index
 
 
 def _whole_number(label: Any) -> int | None:
-    if isinstance(label, str) and (match := re.fullmatch(r"([+-]?[0-9]{1,18})([.,]00?)?", label)):
-        return int(match[1])
+    """1.200 and 1,200 may be 1200, so a fraction has one or two zeros, or an exponent follows."""
+    if isinstance(label, str) and _NUMBER.fullmatch(label):
+        label = float(label.replace(",", "."))
     return int(float(label)) if isinstance(label, Real) and float(label).is_integer() else None
 
 
@@ -148,7 +147,13 @@ def _folder_labels(names: Sequence[str]) -> dict[str, str]:
 
 
 def _key(name: object) -> str:
-    return str(name).replace("\\", "/").removeprefix("./")
+    return _plain(str(name)).replace("\\", "/").removeprefix("./")
+
+
+def _plain(text: str) -> str:
+    """macOS spells a file's accents in two characters, and web pages have their own spaces."""
+    decoded = text.encode(errors="surrogateescape").decode(errors="replace")
+    return unicodedata.normalize("NFC", decoded).replace("\xa0", " ")
 
 
 def _tails(key: str) -> list[str]:
@@ -222,6 +227,8 @@ def _columns(rows: list[tuple[int, list[str]]]) -> tuple[list[int], list[tuple[i
         words = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
         labels = [n for n, word in enumerate(words) if _LABEL_COLUMN.fullmatch(word)]
         names = [n for n, word in enumerate(words) if word and _FILE_COLUMN.fullmatch(word)]
+        if names and not labels and width == 1:
+            raise ValueError("it has no column of labels")
         if labels and (names or width == 1):
             names.sort(key=lambda n: words[n] == "id")
             if len({words[n] for n in labels}) < len(labels):

@@ -37,6 +37,7 @@ def located(name: str, list_path: AnyPath) -> str:
     """A path starts from the working folder, as for Qualcomm's tool, or else from the list's."""
     if "\0" in name:
         return name
+    name = os.fsdecode(name.encode())  # The list is in UTF-8, whatever the locale is.
     beside = user_path(list_path).parent / name
     is_beside = not os.path.exists(user_path(name)) and os.path.exists(beside)  # noqa: PTH110
     return str(beside) if is_beside else name

@@ -96,7 +96,9 @@ class CheckResult:
         return "\n".join(lines).rstrip() + "\n"
 
     def __str__(self) -> str:
-        verdict = [f"FAILS: {printable(miss)}" for miss in self.misses] or ["OK"]
+        is_held = any((f.budget, f.baseline) != (None, None) for f in self.figures)
+        passed = "OK" if is_held else "OK: it has no obstacle. No budget or baseline was given."
+        verdict = [f"FAILS: {printable(miss)}" for miss in self.misses] or [passed]
         title = printable(f"{self.model} on {self.conditions}")
         return "\n".join((title, table(self._rows(), "<>>>>", "  "), *verdict))
 

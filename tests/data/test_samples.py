@@ -163,11 +163,17 @@ def pets():
         "dog/a.npy 0\ncat/b.npy 2\neel/c.npy 1\n",
         "image,class\na.npy,ant\nb.npy,wasp\nc.npy,bee\n",
         "label\n2\n0\n1\n",
+        "Datei;Klasse\na;0,0\nb;2.000000e+00\nc;1\n",
     ],
 )
 def test_labels_come_from_a_table(pets, text):
     Path("pets/labels.csv").write_text(text, "utf-8")
     assert labels_of(pets) == [2, 0, 1]
+
+
+def test_accents_match_in_either_spelling(pets):
+    Path("pets/cat/b.npy").rename("pets/cat/cafe\u0301.npy")
+    assert labels_of(pets, labels={"caf\xe9": 2, "a": 0, "c": 1}) == [2, 0, 1]
 
 
 def test_labels_come_from_folders_or_with_the_samples(pets):
@@ -182,9 +188,9 @@ def test_labels_come_from_folders_or_with_the_samples(pets):
     ("text", "message"),
     [
         ("a.npy,0\nb.npy,2\n", "c.npy: l.csv has no label for it"),
-        ("a.npy,0\nb.npy,3\nc.npy,1", "b.npy: its label '3' is no number from 0 to 2"),
+        ("a.npy,0\nb.npy,3\nc.npy,1", "b.npy: its label '3', from l.csv, is no number from 0 to 2"),
         ("a.npy,0\na.npy,1\n", "line 2 gives a.npy a second label"),
-        ("a.npy,ant\nb.npy,bee\nc.npy,bee", "the label 'ant'.*--classes"),
+        ("a.npy,ant\nb.npy,bee\nc.npy,bee", "its label 'bee'.*--classes"),
         ("0\n1\n2\n0\n", "4 labels for 3 samples"),
         ("a.npy,0,1\n", "more than two columns"),
     ],
