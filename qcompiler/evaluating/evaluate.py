@@ -197,7 +197,7 @@ def named_models(reference: ModelSource, variants: Variants) -> list[tuple[str, 
         short[os.fspath(model)] if isinstance(model, str | os.PathLike) else f"model {number}"
         for number, model in enumerate(models)
     ]
-    names[1:] = own or names[1:]
+    names[1:] = own or (names[1:] if given else [f"{names[0]} on the NPU"])
     names = [f"{n} ({at})" if n in names[1:at] else n for at, n in enumerate(names)]
     return list(zip(names, map(path_or_bytes, models), strict=True))
 

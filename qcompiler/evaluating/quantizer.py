@@ -32,7 +32,7 @@ _PRODUCTS = {
     "TRANSPOSE_CONV": (2, 3, 0),
 }
 """The positions of the input and of the bias, and the axis of the weights' channels."""
-OPS = {
+_OPS = {
     *(*_KEEPS_INPUT_SCALE, *_IMPOSES_OUTPUT_SCALE, *_FIXED_SCALES, *_PRODUCTS),
     *("ADD", "BATCH_MATMUL", "DIV", "EQUAL", "GELU", "HARD_SWISH", "MEAN", "MUL", "NOT_EQUAL"),
     *("RELU", "RSQRT", "SQRT", "SQUARED_DIFFERENCE", "SUB", "SUM"),
@@ -64,7 +64,7 @@ def widths(node: Node, ranges: Ranges) -> tuple[int, ...]:
     """Return the bits that a node's activations may be given: none if it must stay as it is."""
     floats = [t for t in (*node.present_inputs, *node.outputs) if t.type == "FLOAT32"]
     computed = [tensor for tensor in floats if not tensor.is_constant]
-    if node.op not in OPS or node.is_custom or not computed:
+    if node.op not in _OPS or node.is_custom or not computed:
         return ()
     if not all(tensor.index in ranges for tensor in computed):
         return ()

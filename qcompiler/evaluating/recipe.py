@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qcompiler.evaluating.quantizer import OPS
 from qcompiler.files import AnyPath, check_outputs, save
 from qcompiler.kinds import JSON
 from qcompiler.report.markup import card, tag
 from qcompiler.report.records import Records, cell_text
 from qcompiler.report.summary import Summary
-from qcompiler.report.text import counted, latency_text, printable, size, table
+from qcompiler.report.text import counted, latency_text, obstacles_by_rule, printable, size, table
 from qcompiler.tflite.records import Subgraph
 
 _MOST_SCOPE_LETTERS = 10_000
 """The quantizer cuts longer scopes."""
 _MOST_SHOWN = 10
+_NO_SIGNATURE = "ai-edge-quantizer calibrates through a signature: export the model with one"
 _NO_FASTER = ", so at this goal quantizing saves size and no time"
 
 
@@ -39,7 +39,8 @@ class Recipe:
     float_latency_ms: float
     preview: bytes = field(repr=False)
     """The model quantized here, by the quantizer's rules."""
-    source: str | None = None
+    has_signature: bool
+    source: str | None
 
     @property
     def is_met(self) -> bool:
@@ -87,6 +88,8 @@ class Recipe:
             ("as floats", f"{self.float_latency_ms:.3f} ms" + _NO_FASTER * is_slower),
             ("delegated", f"{counted(summary.partitions, 'partition')}, {on_cpu} on the CPU"),
             ("size", size(len(self.preview))),
+            *[("caution", _NO_SIGNATURE)] * (not self.has_signature),
+            *(("FAILS", f"[{o.rule}] {o.remedy}") for o, *_ in obstacles_by_rule(summary)),
         ]
 
 
@@ -95,15 +98,16 @@ _RANKING = "The signal to noise of the outputs when one layer alone is quantized
 
 
 def recipe_rules(subgraph: Subgraph, bits: Mapping[int, int]) -> list[dict[str, Any]]:
-    """A later rule overrides an earlier one. A node's scope is the names of its results."""
-    rules = [_rule(".*", "*", 8)]
-    # Float edges let the result replace the float model, and composites were not tried here.
-    rules += [_rule(".*", op, None) for op in ("INPUT", "OUTPUT", "STABLEHLO_COMPOSITE")]
+    """Name each quantized node, so that what was not tried here stays as it is.
+
+    A later rule overrides an earlier one. A node's scope is the names of its results.
+    """
+    rules = [_rule(".*", "*", None)]
     for node in subgraph.nodes:
-        scope = "".join(f"{tensor.name};" for tensor in node.outputs)[:_MOST_SCOPE_LETTERS]
-        if bits.get(node.index) != 8 and node.op in OPS and not node.is_custom:
+        if node.index in bits:
+            scope = "".join(f"{t.name};" for t in node.outputs if t.name)[:_MOST_SCOPE_LETTERS]
             op = "CONV_2D_TRANSPOSE" if node.op == "TRANSPOSE_CONV" else node.op
-            rules.append(_rule(f"^{re.escape(scope)}$", op, bits.get(node.index)))
+            rules.append(_rule(f"^{re.escape(scope)}$", op, bits[node.index]))
     return rules
 
 

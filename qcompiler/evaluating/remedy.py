@@ -38,8 +38,7 @@ Bits = dict[int, int]
 Noises = Mapping[int, Mapping[int, float]]
 """By node and bits: the outputs' ratio of noise to signal, with only that node quantized."""
 
-_GOAL = {"snr_db": 20.0}
-_CLASSIFIER_GOAL = {"top1_agreement": 0.95, "snr_db": 18.0}
+_AGREEMENT, _SNR_DB = 0.95, 20.0
 """Agreement alone is too easily met on samples whose top class is far ahead."""
 _MOST_SAMPLES, _MOST_SAMPLE_BYTES = 128, 256 << 20
 _RANKING_SAMPLES, _RANKING_MACS = 12, 4e12
@@ -64,7 +63,7 @@ def find_recipe(
 ) -> Recipe:
     """Return a recipe with which ai-edge-quantizer gives a float model that meets a goal.
 
-    By default the goal is a top-1 agreement of 0.95 and 18 dB, or with no classes 20 dB. It uses
+    By default the goal is 20 dB and, where there are classes, a top-1 agreement of 0.95. It uses
     up to 128 samples. The other keywords are as for `evaluate`.
     """
     data, options = split_keywords(data, options)
@@ -119,6 +118,7 @@ def find_recipe(
         replace(summary, model=subject.name),
         as_float.latency_ms,
         trials.model(bits)[0],
+        bool(context.signatures),
         subject.source if isinstance(subject.source, str) else None,
     )
 
@@ -140,7 +140,7 @@ def _goal(given: Mapping[str, float | None], has_classes: bool) -> dict[str, flo
             raise OptionError(f"min_{name} is {least!r}: give a number from 0 to {most}")
     if "top1_agreement" in goal and not has_classes:
         raise OptionError("no output scores classes: give scores, or a goal such as min_snr_db")
-    return goal or dict(_CLASSIFIER_GOAL if has_classes else _GOAL)
+    return goal or ({"top1_agreement": _AGREEMENT} if has_classes else {}) | {"snr_db": _SNR_DB}
 
 
 @dataclass(frozen=True)
@@ -236,8 +236,11 @@ def _choices(trials: _Trials, summary: Summary) -> dict[int, list[int]]:
     subject = trials.scorer.reference
     nodes = read_model(subject.source).subgraphs[subject.graph.index].nodes
     choices = {node.index: list(widths(node, trials.ranges)) for node in nodes}
-    if not any(choices.values()):
-        raise ModelError(f"{subject.name} has no float layer that ai-edge-quantizer takes")
+    products = [node for node in subject.graph.nodes if node.macs]
+    if not any(choices[node.index] for node in products or subject.graph.nodes):
+        raise ModelError(
+            f"{subject.name} has no layer of float32 weights that ai-edge-quantizer takes"
+        )
     on_cpu = {fallback.node for fallback in summary.fallbacks}
     for width in (8, 16):
         bits: Bits = {node: width for node, own in choices.items() if width in own}

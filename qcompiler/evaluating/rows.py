@@ -65,8 +65,9 @@ def accuracy_figures(sums: Sums, reference: Subject) -> Row:
 def _quality(snr_db: float | None, agreement: float | None) -> str | None:
     if snr_db is None:
         return None
-    if snr_db >= _GOOD_DB or (snr_db >= BAD_LAYER_DB and (agreement or 0) >= _GOOD_AGREEMENT):
-        return "good"
+    if snr_db >= BAD_LAYER_DB:
+        is_good = snr_db >= _GOOD_DB or (agreement or 0) >= _GOOD_AGREEMENT
+        return "good" if is_good else "degraded"
     is_ruined = snr_db < _RUINED_DB if agreement is None else agreement < _RUINED_AGREEMENT
     return "ruined" if is_ruined else "degraded"
 

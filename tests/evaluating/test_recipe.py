@@ -40,11 +40,14 @@ def test_only_the_harmful_layer_stays_in_float(tmp_path, capsys):
     assert layers[0] == (1, "float", "its bias overflows")
     assert sorted(layers[1:]) == [(0, "int8", None), (2, "int8", None)]
     assert recipe["integer_share"] == pytest.approx(2 / 3)
-    first, *_, last = json.loads((tmp_path / "r.json").read_text())
-    assert first["op_config"]["activation_tensor_config"]["num_bits"] == 8
-    assert (last["operation"], last["algorithm_key"]) == ("FULLY_CONNECTED", "no_quantize")
+    first, *rules = json.loads((tmp_path / "r.json").read_text())
+    assert first == {"regex": ".*", "operation": "*", "algorithm_key": "no_quantize"}
+    assert [r["op_config"]["activation_tensor_config"]["num_bits"] for r in rules] == [8, 8]
     scopes = [f"block[{number}]/dense;;" for number in range(3)]
-    assert [bool(re.search(last["regex"], scope)) for scope in scopes] == [False, True, False]
+    assert [[*filter(re.compile(r["regex"]).search, scopes)] for r in rules] == [
+        [scopes[0]],
+        [scopes[2]],
+    ]
     assert main([*given, "--min-snr-db", "200"]) == 3
     assert "MISSED" in capsys.readouterr().out
 

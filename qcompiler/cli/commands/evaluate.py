@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     forms.add_argument("--json", action="store_true", help="print JSON, not a table")
     add_worker_flags(parser)
     add_data_flags(parser, with_labels=True)
-    text = "The goal is a top-1 agreement of 95% and 18 dB, or with no classes 20 dB."
+    text = "The goal is 20 dB and, where there are classes, a top-1 agreement of 95%."
     add = parser.add_argument_group("remedy", text).add_argument
     add("--recipe", metavar="OUT.json", help="write a recipe for ai-edge-quantizer")
     for name, metavar in _GOALS.items():
