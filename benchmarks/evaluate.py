@@ -31,6 +31,10 @@ class Run(NamedTuple):
     parent_cpu_seconds: float
     peak_bytes: int
 
+    def __str__(self):
+        cpu = f"{self.cpu_seconds:.1f} s of CPU, {self.parent_cpu_seconds:.1f} in the first process"
+        return f"{self.seconds:.1f} s; {cpu}"
+
 
 def write_samples(folder, model, count):
     """A few distinct files are linked many times, to spare the disk."""
@@ -73,16 +77,14 @@ def main():
     models, count = arguments.models, arguments.samples
     with tempfile.TemporaryDirectory() as scratch:
         many = write_samples(Path(scratch, "many"), models[0], count)
-        two = evaluate(models, many, 2)
+        print("two cores:", two := evaluate(models, many, 2), flush=True)
         if arguments.only != "speed":
             few = evaluate(models, write_samples(Path(scratch, "few"), models[0], 100), 2)
             peaks = f"{few.peak_bytes >> 20} MB for 100, {two.peak_bytes >> 20} MB for {count:,}"
             print(f"memory: {peaks}: {two.peak_bytes / few.peak_bytes:.2f} times")
         if arguments.only != "memory":
             one = evaluate(models, many, 1)
-            for name, run in (("one core", one), ("two cores", two)):
-                cpu = f"{run.cpu_seconds:.1f} s of CPU, {run.parent_cpu_seconds:.1f} in the parent"
-                print(f"{name}: {run.seconds:.1f} s; {cpu}")
+            print("one core:", one)
             print(f"speed: {one.seconds / two.seconds:.2f} times")
 
 

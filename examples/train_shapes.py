@@ -232,6 +232,9 @@ class Writer:
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
+    def set_edges(self, picture, output):
+        self.graph.inputs, self.graph.outputs = [picture], [output]
+
     def quantization(self, index):
         parameters = self.graph.tensors[index].quantization
         return parameters.scale[0], parameters.zeroPoint[0]
@@ -277,6 +280,12 @@ class FloatWriter(Writer):
     def tensor(self, name, shape, dtype, *quantization, axis=0):
         return super().tensor(name, shape, np.float32 if dtype == np.int8 else dtype)
 
+    def set_edges(self, picture, output):
+        """Quantizers calibrate a model through its signature."""
+        super().set_edges(picture, output)
+        edges = [schema.TensorMapT("picture", picture)], [schema.TensorMapT("scores", output)]
+        self.model.signatureDefs = [schema.SignatureDefT(*edges, "serving_default")]
+
     def quantization(self, index):
         return None
 
@@ -290,7 +299,7 @@ def written_model(writer, layers, calibration_pictures):
     x = export(layers, writer, picture)
     output = writer.op("SOFTMAX", [x], logits, "SoftmaxOptions", (1 / 256, -128), beta=1.0)
     writer.graph.tensors[output].name = "probabilities"
-    writer.graph.inputs, writer.graph.outputs = [picture], [output]
+    writer.set_edges(picture, output)
     writer.model.description = "Classes: " + ", ".join(SHAPES)
     builder = flatbuffers.Builder()
     builder.Finish(writer.model.Pack(builder), b"TFL3")

@@ -13,6 +13,7 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
+        ("choose_a_quantization", "'ready for the phone': True"),
         ("compile_and_cache", "'ring'"),
         ("follow_a_convolution", "q::HmxConv"),
         ("rewrite_a_model", "'ring'"),

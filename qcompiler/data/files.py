@@ -54,8 +54,12 @@ class Stored(NamedTuple):
 
 
 def is_array_file(path: Path) -> bool:
+    if path.suffix.lower() == ARRAY.suffix:
+        return True
+    if not os.path.isfile(path):  # noqa: PTH113 (A pipe can be read only once.)
+        return False
     with _opened(path) as file:
-        return path.suffix.lower() == ARRAY.suffix or ARRAY.begins(file.read(HEAD_BYTES))
+        return ARRAY.begins(file.read(HEAD_BYTES))
 
 
 def archive_arrays(path: Path) -> dict[str, Stored]:

@@ -36,6 +36,10 @@ class Labels:
     def __init__(self, data: Data, count: int | None) -> None:
         self._data, self._count = data, count
         self._given: Mapping[str, Any] | Sequence[Any] | None = None
+        self._longer: dict[str, list[str]] = {}
+        """The table's keys, by each of their ends."""
+        self._users: dict[str, str] = {}
+        """The sample that took each key."""
         self.origin = "the samples"
         """Where they come from, in words."""
         source = data.labels
@@ -44,15 +48,17 @@ class Labels:
         if isinstance(source, str | os.PathLike):
             self._given, self.origin = _read_labels(source), str(source)
         elif isinstance(source, Mapping):
-            self._given, self.origin = {_key(n): x for n, x in source.items()}, "the given labels"
+            self._given, self.origin = {_key(n): x for n, x in source.items()}, "the given table"
         elif source is not None:
-            self._given, self.origin = list(source), "the given labels"
+            self._given, self.origin = list(source), "the given list"
         elif data.names and all("/" in name for name in data.names):
             self._given = _folder_labels(data.names)
             self.origin = "the folders' names"
         self._indices = self._numbering(is_required=source is not None)
         if isinstance(self._given, Mapping):
-            self._given = _with_short_keys(self._given)
+            for key in self._given:
+                for tail in _tails(key)[1 : key.count("/") + 1]:
+                    self._longer.setdefault(tail, []).append(key)
         elif self._given is not None and data.names and data.names != sorted(data.names):
             raise InputError(
                 f"{self.origin} has no file names, and the files of {data.path} sort differently "
@@ -86,12 +92,18 @@ class Labels:
             return given[number]
         in_stack = self._data.names is None and sample.name.endswith("]")
         name = re.sub(r"\[\d+\]$", "", sample.name) if self._data.labels is None else sample.name
-        for key in (*_tails(_key(name)), *[str(number)] * in_stack):
-            if isinstance(given.get(key), set):
-                raise InputError(f"{self.origin} has several labels for {key}: give its folder too")
+        name = _key(name)
+        for key in (*_tails(name), *[str(number)] * in_stack):
             if key in given:
+                if (other := self._users.setdefault(key, name)) != name:
+                    raise InputError(f"{key} in {self.origin} may be {other} too: give its folder")
                 return given[key]
-        raise InputError(f"{self.origin} has no label for it")
+        # The table may name folders above the data's own.
+        inside = name.removeprefix(_key(f"{self._data.path}/"))
+        if len(keys := self._longer.get(inside, [])) != 1:
+            found = f"several labels for it: {', '.join(keys[:3])}" if keys else "no label for it"
+            raise InputError(f"{self.origin} has {found}")
+        return given[keys[0]]
 
     def _numbering(self, is_required: bool) -> dict[str, int | None]:
         """Return each name's class: None for a name that several classes share."""
@@ -161,16 +173,6 @@ def _tails(key: str) -> list[str]:
     parts = key.split("/")
     tails = ["/".join(parts[start:]) for start in range(len(parts))]
     return tails + [os.path.splitext(tail)[0] for tail in tails]  # noqa: PTH122
-
-
-def _with_short_keys(labels: Mapping[str, Any]) -> dict[str, Any]:
-    """A table may name more folders than the data's path has. A set stands for a conflict."""
-    short: dict[str, Any] = {}
-    for key, label in labels.items():
-        for tail in _tails(key)[1 : key.count("/") + 1]:
-            if not np.array_equal(short.setdefault(tail, label), label):
-                short[tail] = set()
-    return short | dict(labels)
 
 
 def _read_classes(classes: AnyPath | Sequence[str]) -> list[str]:

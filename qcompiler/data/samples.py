@@ -40,6 +40,11 @@ class Sample(NamedTuple):
     label: Any
     reading: Reading
 
+    @property
+    def has_pictures(self) -> bool:
+        paths = (part for part in self.parts if isinstance(part, Path))
+        return any(path.suffix.lower() in pictures.SUFFIXES for path in paths)
+
     def read(self) -> list[Array]:
         """Return an array in each input's shape: of real values, or else of the input's type."""
         with named(self.name):

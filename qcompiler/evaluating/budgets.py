@@ -124,6 +124,9 @@ def _settings(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             raise OptionError(f"{key} is given twice")
         if name in BUDGET_KEYS:
             number(name, value)
+        is_list = name in ("labels", "classes", "op_packages") and isinstance(value, list)
+        if name in _PATHS and not (isinstance(value, str) or is_list):
+            raise OptionError(f"{key} is {value!r}: give text, in quotes")
         settings[name] = _anchored(value, _PATHS[name], folder) if name in _PATHS else value
     return settings
 

@@ -3,7 +3,8 @@
 Its tables and its calibration follow version 0.10 of that tool, with `min_max_uniform_quantize`.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ _OPS = {
 }
 _ONLY_8_BITS = ("HARD_SWISH", "SPACE_TO_DEPTH", "SQUARED_DIFFERENCE")
 _SMOOTHING = 0.95
+_LEAST_HALVED = 4096
 _LEAST_RANGE, _MOST_RANGE = 1e-9, 1e30
 
 Ranges = dict[int, tuple[float, float]]
@@ -70,11 +72,26 @@ def widths(node: Node, ranges: Ranges) -> tuple[int, ...]:
         return ()
     if not all(np.abs(_range(tensor, ranges)).max() < _MOST_RANGE for tensor in floats):
         return ()
+    if node.op == "BATCH_MATMUL" and node.input(0).is_constant:
+        return ()  # The quantizer would take it for weights, which no kernel has on the left.
     if node.op in _PRODUCTS:
         fixed = filter(None, (node.input(1), node.optional_input(_PRODUCTS[node.op][1])))
         if not all(tensor.is_constant and tensor.type == "FLOAT32" for tensor in fixed):
             return ()
     return (8,) if node.op in _ONLY_8_BITS else (8, 16)
+
+
+def worth_halving(subgraph: Subgraph) -> set[int]:
+    """Return the layers with large float weights of their own that float16 can hold."""
+    uses = Counter(tensor for node in subgraph.nodes for tensor in node.present_inputs)
+    weights = {node.index: node.input(1) for node in subgraph.nodes if node.op in _PRODUCTS}
+    return {
+        node
+        for node, tensor in weights.items()
+        if (tensor.type, tensor.is_constant, uses[tensor]) == ("FLOAT32", True, 1)
+        and tensor.values.size >= _LEAST_HALVED
+        and np.abs(tensor.values).max() <= np.finfo(np.float16).max
+    }
 
 
 def clips_bias(node: Node, ranges: Ranges) -> bool:
@@ -90,15 +107,16 @@ def clips_bias(node: Node, ranges: Ranges) -> bool:
 
 
 def quantized_model(
-    model: Model, index: int, bits: Mapping[int, int], ranges: Ranges
+    model: Model, index: int, bits: Mapping[int, int], ranges: Ranges, halved: Collection[int] = ()
 ) -> tuple[Model, list[int]]:
     """Give some nodes of a subgraph activations of so many `bits`, and 8-bit weights.
 
-    Inputs and outputs stay floats. The list has each new node's source, by index.
+    Those in `halved` only store their weights as float16. Inputs and outputs stay floats. The list
+    has each new node's source, by index.
     """
     rewriter = _Rewriter(model.subgraphs[index], dict(ranges))
     for node in model.subgraphs[index].nodes:
-        rewriter.add(node, bits.get(node.index))
+        rewriter.add(rewriter.halved(node) if node.index in halved else node, bits.get(node.index))
     subgraphs = [*model.subgraphs[:index], rewriter.finish(), *model.subgraphs[index + 1 :]]
     return replace(model, subgraphs=subgraphs), rewriter.sources
 
@@ -141,6 +159,13 @@ class _Rewriter:
         self._forms |= {t: {forms[t]: self._new(t, forms[t])} for t in outputs}
         written = tuple(self._forms[t][forms[t]] if t in outputs else t for t in node.outputs)
         self._append(replace(node, inputs=inputs, outputs=written))
+
+    def halved(self, node: Node) -> Node:
+        self._source, weights = node.index, node.input(1)
+        stored, restored = (self._new(weights, _Form(kind)) for kind in ("FLOAT16", "FLOAT32"))
+        stored.data = weights.values.astype(np.float16)
+        self._append(Node(0, "DEQUANTIZE", (stored,), (restored,)))
+        return replace(node, inputs=(node.inputs[0], restored, *node.inputs[2:]))
 
     def finish(self) -> Subgraph:
         for tensor in self._subgraph.outputs:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,14 @@ from qcompiler.tflite.records import Subgraph
 
 _MOST_SCOPE_LETTERS = 10_000
 """The quantizer cuts longer scopes."""
+_FLOAT16_WEIGHTS: dict[str, Any] = {
+    "algorithm_key": "float_casting",
+    "op_config": {
+        "weight_tensor_config": {"num_bits": 16, "dtype": "FLOAT"},
+        "compute_precision": "FLOAT",
+        "explicit_dequantize": True,
+    },
+}
 _MOST_SHOWN = 10
 _NO_SIGNATURE = "ai-edge-quantizer calibrates through a signature: export the model with one"
 _NO_FASTER = ", so at this goal quantizing saves size and no time"
@@ -97,24 +105,24 @@ LAYER_COLUMNS = ("node", "op", "int8_snr_db", "int16_snr_db", "macs_share", "typ
 _RANKING = "The signal to noise of the outputs when one layer alone is quantized, the worst first:"
 
 
-def recipe_rules(subgraph: Subgraph, bits: Mapping[int, int]) -> list[dict[str, Any]]:
-    """Name each quantized node, so that what was not tried here stays as it is.
+def recipe_rules(
+    subgraph: Subgraph, bits: Mapping[int, int], halved: Collection[int]
+) -> list[dict[str, Any]]:
+    """Name each node that changes, so that what was not tried here stays as it is.
 
     A later rule overrides an earlier one. A node's scope is the names of its results.
     """
-    rules = [_rule(".*", "*", None)]
+    rules = [{"regex": ".*", "operation": "*", "algorithm_key": "no_quantize"}]
     for node in subgraph.nodes:
-        if node.index in bits:
+        if node.index in bits or node.index in halved:
             scope = "".join(f"{t.name};" for t in node.outputs if t.name)[:_MOST_SCOPE_LETTERS]
             op = "CONV_2D_TRANSPOSE" if node.op == "TRANSPOSE_CONV" else node.op
-            rules.append(_rule(f"^{re.escape(scope)}$", op, bits[node.index]))
+            form = _integers(bits[node.index]) if node.index in bits else _FLOAT16_WEIGHTS
+            rules.append({"regex": f"^{re.escape(scope)}$", "operation": op, **form})
     return rules
 
 
-def _rule(regex: str, operation: str, bits: int | None) -> dict[str, Any]:
-    rule = {"regex": regex, "operation": operation}
-    if bits is None:
-        return rule | {"algorithm_key": "no_quantize"}
+def _integers(bits: int) -> dict[str, Any]:
     activations = {"num_bits": bits, "symmetric": bits == 16, "granularity": "TENSORWISE"}
     weights = {"num_bits": 8, "symmetric": True, "granularity": "CHANNELWISE"}
     settings = {
@@ -122,6 +130,5 @@ def _rule(regex: str, operation: str, bits: int | None) -> dict[str, Any]:
         "weight_tensor_config": weights | {"dtype": "INT"},
         "compute_precision": "INTEGER",
         "explicit_dequantize": False,
-        "skip_checks": False,
     }
-    return {**rule, "algorithm_key": "min_max_uniform_quantize", "op_config": settings}
+    return {"algorithm_key": "min_max_uniform_quantize", "op_config": settings}

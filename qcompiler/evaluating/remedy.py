@@ -6,35 +6,32 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from qcompiler.data.dataset import Data, Source, inputs_of, with_progress
 from qcompiler.data.files import raw_bytes
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.evaluating.evaluate import named_models, scored_classes, split_keywords
-from qcompiler.evaluating.measures import Sums, decibels, top_classes
+from qcompiler.evaluating.measures import decibels
 from qcompiler.evaluating.models import Subject
-from qcompiler.evaluating.quantizer import Ranges, calibrate, clips_bias, quantized_model, widths
+from qcompiler.evaluating.quantizer import (
+    clips_bias,
+    widths,
+    worth_halving,
+)
 from qcompiler.evaluating.recipe import LAYER_COLUMNS, Recipe, recipe_rules
-from qcompiler.evaluating.rows import accuracy_figures
-from qcompiler.evaluating.scoring import Scorer, checked_values
+from qcompiler.evaluating.scoring import checked_values
+from qcompiler.evaluating.trials import Bits, Trials
 from qcompiler.evaluating.workers import Workers
-from qcompiler.litert.child import LiteRTError
-from qcompiler.qhpi import Array
 from qcompiler.report.records import Records
 from qcompiler.report.summary import Summary
 from qcompiler.runtime.manifest import Graph, NodeInfo
 from qcompiler.tflite.reader import ModelSource, read_model
-from qcompiler.tflite.writer import write_model
 
-Bits = dict[int, int]
-"""Of each quantized node's activations. The other nodes stay floats."""
 Noises = Mapping[int, Mapping[int, float]]
 """By node and bits: the outputs' ratio of noise to signal, with only that node quantized."""
 
@@ -44,7 +41,6 @@ _MOST_SAMPLES, _MOST_SAMPLE_BYTES = 128, 256 << 20
 _RANKING_SAMPLES, _RANKING_MACS = 12, 4e12
 """The ranking runs the model twice for each layer, so a large one gets fewer samples."""
 _TRIALS_IN_JOB = 8
-_RUINOUS = 1e6
 
 
 def find_recipe(
@@ -75,25 +71,27 @@ def find_recipe(
     taken = inputs_of(context, signature)
     samples = spread_samples(data, *taken)
     calls = [sample.inputs(values=checked_values(sample)) for sample in samples]
-    trials = _Trials.of(subject, classes, calls)
+    trials = Trials.of(subject, classes, calls)
     choices = _choices(trials, as_float := context.signature_summary(signature))
     with pool:
         noises = _rank(trials, choices, pool, progress)
     steps = _steps(noises, [node.macs for node in subject.graph.nodes])
+    subgraph = read_model(subject.source).subgraphs[subject.graph.index]
+    large = worth_halving(subgraph) - {fallback.node for fallback in as_float.fallbacks}
 
     @cache
     def attempt(count: int) -> tuple[Bits, dict[str, float], Summary]:
         chosen = {node: min(own) for node, own in noises.items()} | dict(steps[:count])
         bits = _tidied({node: width for node, width in chosen.items() if width}, subject.graph)
-        return bits, *trials.on_npu(bits)
+        return bits, *trials.on_npu(trials.model(bits, large - bits.keys())[0])
 
     def meets_goal(count: int) -> bool:
         return all(attempt(count)[1][name] >= least for name, least in goal.items())
 
     count = 0 if meets_goal(0) else bisect_left(range(len(steps)), True, key=meets_goal)
     bits, reached, summary = attempt(count)
+    halved = large - bits.keys()
     macs = Counter({node.index: node.macs for node in subject.graph.nodes})
-    subgraph = read_model(subject.source).subgraphs[subject.graph.index]
     layers = [
         {
             "node": node,
@@ -109,7 +107,7 @@ def find_recipe(
         for node, own in sorted(noises.items(), key=lambda item: -max(item[1].values()))
     ]
     return Recipe(
-        recipe_rules(subgraph, bits),
+        recipe_rules(subgraph, bits, halved),
         Records(layers, LAYER_COLUMNS),
         goal,
         {name: reached[name] for name in goal},
@@ -117,7 +115,7 @@ def find_recipe(
         sum(macs[node] for node in bits) / max(macs.total(), 1),
         replace(summary, model=subject.name),
         as_float.latency_ms,
-        trials.model(bits)[0],
+        trials.model(bits, halved)[0],
         bool(context.signatures),
         subject.source if isinstance(subject.source, str) else None,
     )
@@ -143,95 +141,7 @@ def _goal(given: Mapping[str, float | None], has_classes: bool) -> dict[str, flo
     return goal or ({"top1_agreement": _AGREEMENT} if has_classes else {}) | {"snr_db": _SNR_DB}
 
 
-@dataclass(frozen=True)
-class _Trials:
-    """Quantizes the float model in any way, and scores the result."""
-
-    scorer: Scorer
-    ranges: Ranges
-    calls: Sequence[Sequence[Array]]
-    expected: Sequence[Sequence[Array]]
-
-    @classmethod
-    def of(
-        cls, subject: Subject, classes: tuple[int, int] | None, calls: Sequence[Sequence[Array]]
-    ) -> "_Trials":
-        tensors = [t for subgraph in read_model(subject.source).subgraphs for t in subgraph.tensors]
-        if any(tensor.quantization and tensor.type.endswith("INT8") for tensor in tensors):
-            raise ModelError(f"{subject.name} is quantized already: give the float model")
-        for name, count in Counter(tensor.name for tensor in tensors).items():
-            if count > 1:
-                raise ModelError(
-                    f"{subject.name} has {count} tensors called {name!r}, and ai-edge-quantizer "
-                    "tells layers by their names: export the model with its names"
-                )
-        ranges: Ranges = {}
-        expected = []
-        for call in calls:
-            (result,) = subject.in_litert([call], all_tensors=True)
-            calibrate(ranges, result.tensors)
-            expected.append(result.outputs)
-        return cls(Scorer(subject, (), classes), ranges, calls, expected)
-
-    def model(self, bits: Bits) -> tuple[bytes, list[int]]:
-        subject = self.scorer.reference
-        source = read_model(subject.source)
-        model, sources = quantized_model(source, subject.graph.index, bits, self.ranges)
-        return write_model(model), sources
-
-    def refused(self, bits: Bits) -> set[int]:
-        """Return the float model's nodes that the runtime leaves to the CPU in this form."""
-        subject, (model, sources) = self.scorer.reference, self.model(bits)
-        _, context = Subject.compiled("", model, subject.options, subject.signature)
-        fallbacks = context.signature_summary(subject.signature).fallbacks
-        return {sources[fallback.node] for fallback in fallbacks}
-
-    def noises(self, trials: Sequence[tuple[int, int]]) -> list[float]:
-        """Quantize one node at a time, so that it has clean inputs, and run that in LiteRT."""
-        found = []
-        for node, width in trials:
-            try:
-                results = self.scorer.reference.in_litert(
-                    self.calls, source=self.model({node: width})[0]
-                )
-            except LiteRTError:
-                found.append(math.inf)
-                continue
-            snr_db = self._figures([result.outputs for result in results])["snr_db"]
-            found.append(10 ** (-max(snr_db, decibels(_RUINOUS)) / 10))
-        return found
-
-    def on_npu(self, bits: Bits) -> tuple[dict[str, float], Summary]:
-        subject = self.scorer.reference
-        _, context = Subject.compiled("", self.model(bits)[0], subject.options, subject.signature)
-        outputs = []
-        for call in self.calls:
-            if subject.has_state:
-                context.reset()
-            outputs.append(context.run(call, signature=subject.signature)[: len(self.expected[0])])
-        figures = self._figures(outputs)
-        if classes := self.scorer.classes:
-            ours, theirs = (np.array([x[classes[0]] for x in s]) for s in (outputs, self.expected))
-            likely = _likely_agreement(ours, theirs, classes[1])
-            figures["top1_agreement"] = min(figures["top1_agreement"], likely)
-        return figures, context.signature_summary(subject.signature)
-
-    def _figures(self, outputs: Sequence[Sequence[Array]]) -> dict[str, Any]:
-        sums = Sums({})
-        for ours, theirs in zip(outputs, self.expected, strict=True):
-            self.scorer.score(sums, ours, theirs)
-        return accuracy_figures(sums, self.scorer.reference)
-
-
-def _likely_agreement(ours: Array, theirs: Array, count: int) -> float:
-    """Give each sample every sample's errors, rank for rank: a few may all agree by luck."""
-    ours, theirs = (side.reshape(-1, count)[:_MOST_SAMPLES] for side in (ours, theirs))
-    order = np.argsort(-theirs, axis=1, kind="stable")
-    ranked, errors = (np.take_along_axis(side, order, 1) for side in (theirs, ours - theirs))
-    return float(np.mean([top_classes(ranked + error, count) == 0 for error in errors]))
-
-
-def _choices(trials: _Trials, summary: Summary) -> dict[int, list[int]]:
+def _choices(trials: Trials, summary: Summary) -> dict[int, list[int]]:
     """Return the bits that each node may have, and still run on the NPU if it does as a float."""
     subject = trials.scorer.reference
     nodes = read_model(subject.source).subgraphs[subject.graph.index].nodes
@@ -250,7 +160,7 @@ def _choices(trials: _Trials, summary: Summary) -> dict[int, list[int]]:
 
 
 def _rank(
-    trials: _Trials, choices: Mapping[int, Sequence[int]], pool: Workers, progress: bool | None
+    trials: Trials, choices: Mapping[int, Sequence[int]], pool: Workers, progress: bool | None
 ) -> Noises:
     wanted = [(node, width) for node, own in choices.items() for width in own]
     macs = sum(node.macs for node in trials.scorer.reference.graph.nodes) * len(wanted)

@@ -176,6 +176,14 @@ def test_accents_match_in_either_spelling(pets):
     assert labels_of(pets, labels={"caf\xe9": 2, "a": 0, "c": 1}) == [2, 0, 1]
 
 
+def test_a_namesake_in_another_folder_takes_no_label(pets):
+    Path("pets/dog/a.npy").rename("pets/dog/b.npy")
+    with pytest.raises(qc.InputError, match=r"dog/b\.npy: the given table has no label for it"):
+        labels_of(pets, labels={"cat/b.npy": 0, "eel/c.npy": 2})
+    with pytest.raises(qc.InputError, match=r"may be pets/cat/b\.npy too"):
+        labels_of(pets, labels={"b.npy": 0, "c.npy": 2})
+
+
 def test_labels_come_from_folders_or_with_the_samples(pets):
     assert labels_of(pets) == [0, 1, 2]
     assert labels_of(pets, 4, classes=["eel", "fox", "cat", "dog"]) == [2, 3, 0]

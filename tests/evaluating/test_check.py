@@ -87,6 +87,7 @@ def test_budgets_come_from_the_nearest_project(check, monkeypatch):
         ("min-accuracy = 90", "give a share"),
         ("min-snr-db = 20\ndata = 'data.npz'", "needs samples (--data), the float model"),
         ("[tool.qcompiler.chek]", "budgets go in [tool.qcompiler.check]"),
+        ("baseline = 5", "baseline is 5: give text"),
         ("max-size-mb = 1,5", "cannot use"),
     ],
 )

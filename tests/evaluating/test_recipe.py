@@ -62,6 +62,15 @@ def test_the_preview_meets_the_goal_on_the_npu():
     assert [tensor.type for tensor in read_model(recipe.preview).subgraphs[0].inputs] == ["FLOAT32"]
 
 
+def test_large_float_weights_are_stored_in_16_bits():
+    model = ModelBuilder()
+    weights = model.constant(np.random.default_rng(0).normal(size=(256, 16)).astype(np.float32))
+    y = model.op("FULLY_CONNECTED", [model.input((1, 16)), weights, None], model.tensor((1, 256)))
+    recipe = qc.find_recipe(source := model.build([y]), DATA, min_snr_db=60)
+    assert [rule["algorithm_key"] for rule in recipe.rules] == ["no_quantize", "float_casting"]
+    assert recipe.is_met and len(recipe.preview) < 0.55 * len(source)
+
+
 def test_calibration_is_a_moving_average():
     ranges = {}
     for high in (10, 30):

@@ -10,6 +10,7 @@ import qcompiler as qc
 from qcompiler.report.ir import Line, packed
 from qcompiler.report.page import ir_page
 from tests.support.reports import EXAMPLE, FORMULA, IMAGE, SCRIPT, hostile
+from tests.support.shapes import FLOAT, broken, pictures
 from tests.support.shared import model_path, zoo_path
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -155,3 +156,12 @@ def test_the_report_of_unet_is_small_and_works(browser, tmp_path):
         assert page.evaluate(MARKED_IN_PLOTS) == [[3]] * 3
         page.click('.stages button:text-is("htp-schedule")')
         assert "htp." in page.locator("#IR .is-marked").last.inner_text()
+
+
+def test_an_evaluation_shows_names_as_text(browser, tmp_path):
+    rows = qc.evaluate(FLOAT, {IMAGE: broken(SCRIPT)}, pictures(2)[0], layer_samples=1)
+    rows.save_html(path := tmp_path / "evaluation.html")
+    with opened(browser, path) as page:
+        expect(page.locator("#Models tbody tr").nth(1)).to_contain_text(IMAGE)
+        expect(page.locator("#Layers tbody tr").first).to_contain_text(SCRIPT)
+        assert page.evaluate("Bokeh.documents.length") == 2

@@ -26,6 +26,7 @@ from qcompiler.running.runner import CPU_KERNELS
 
 _INDEX = "samples.csv"
 _MOST_SHOWN = 100
+_CHUNK_BYTES = 1 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dequantize",
         action=argparse.BooleanOptionalAction,
-        help="give real values; the default if the inputs had to be quantized, but not for --raw",
+        help="give real values; the default for --data, pictures and real inputs, but not --raw",
     )
     parser.add_argument("--signature", metavar="KEY", help="by default, the main subgraph")
     parser.add_argument("--threads", type=int, metavar="N", help="host threads; by default, all")
@@ -65,12 +66,17 @@ def run(arguments: argparse.Namespace) -> None:
     names, is_real = [], arguments.dequantize
     rows: list[tuple[object, ...]] = []
     with ExitStack() as open_files:
-        stacks = [_Stack(open_files.enter_context(tempfile.TemporaryFile())) for _ in specs]
+        stacks = [
+            _Stack(open_files.enter_context(tempfile.SpooledTemporaryFile(_CHUNK_BYTES)))
+            for _ in specs
+        ]
         for sample in with_progress(data.samples(*taken), total):
             inputs = sample.inputs(values=(values := sample.read()))
             if is_real is None:
-                pairs = zip(values, inputs, strict=True)
-                is_real = not arguments.raw and any(a.dtype != b.dtype for a, b in pairs)
+                is_converted = any(a.dtype != b.dtype for a, b in zip(values, inputs, strict=True))
+                is_real = not arguments.raw and bool(
+                    is_converted or data.path or sample.has_pictures
+                )
             outputs = context.run(inputs, signature=signature, **how)
             outputs = list(map(dequantized, outputs, specs)) if is_real else outputs
             names.append(sample.name)
@@ -121,7 +127,7 @@ class _Stack:
 
     def __iter__(self) -> Iterator[bytes]:
         self._file.seek(0)
-        return iter(partial(self._file.read, 1 << 20), b"")
+        return iter(partial(self._file.read, _CHUNK_BYTES), b"")
 
 
 def _digest(array: Array) -> str:
