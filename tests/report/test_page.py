@@ -158,6 +158,7 @@ def test_the_report_of_unet_is_small_and_works(browser, tmp_path):
         assert "htp." in page.locator("#IR .is-marked").last.inner_text()
 
 
+@pytest.mark.full
 def test_an_evaluation_shows_names_as_text(browser, tmp_path):
     rows = qc.evaluate(FLOAT, {IMAGE: broken(SCRIPT)}, pictures(2)[0], layer_samples=1)
     rows.save_html(path := tmp_path / "evaluation.html")
