@@ -124,7 +124,7 @@ class RuntimeHandle:
     precomputed_data: Array | None = None
     """`precomputed_data_size` zeroed bytes, for a precomputation to fill."""
     instruction_set: str = "numpy"
-    """What native calls may use on this host: avx512vnni, avx512, avx2, portable, or numpy."""
+    """What native calls may use here: amx, avx512vnni, avx512, avx2, portable, or numpy."""
 
     def share(self, count: int) -> range:
         """Return this slice's part of `range(count)`."""

@@ -190,7 +190,7 @@ def load(
 ) -> Context:
     """Open a context blob, given as a path or as bytes, with the op packages that it needs.
 
-    `instruction_set` is avx512vnni, avx512, avx2, portable or numpy; by default, the host's best.
+    `instruction_set` is amx, avx512vnni, avx512, avx2, portable or numpy; by default, the best.
     """
     if instruction_set is not None:
         choose_instruction_set(instruction_set)

@@ -12,7 +12,7 @@ import numpy as np
 
 from qcompiler.qhpi import NativeCall
 
-_WORST_FIRST = ("numpy", "portable", "avx2", "avx512", "avx512vnni")
+_WORST_FIRST = ("numpy", "portable", "avx2", "avx512", "avx512vnni", "amx")
 _NO_CALL = NativeCall(0, b"")
 
 

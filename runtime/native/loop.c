@@ -27,13 +27,30 @@ struct step {
     int64_t shared;  // Whether it is worth several threads.
 };
 
-// 1 for portable C, 2 for AVX2, 3 for AVX-512, 4 for AVX-512 with VNNI.
+#if defined(__x86_64__) && defined(__linux__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lends a process the tile registers only if it asks.
+static int may_use_amx(void) {
+    enum { BF16_TILE_INT8 = 1 << 22 | 3 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned a, b, c, d;
+    __cpuid_count(7, 0, a, b, c, d);
+    return (d & BF16_TILE_INT8) == BF16_TILE_INT8 &&
+           !syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA);
+}
+#else
+#define may_use_amx() 0
+#endif
+
+// 1 for portable C, 2 for AVX2, 3 for AVX-512, 4 for that with VNNI, 5 with AMX too.
 int qc_instruction_level(void) {
 #if defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
     if (HAS("avx2") && HAS("fma") && HAS("bmi2")) {  // Every such processor has F16C.
         if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 2;
-        return HAS("avx512vnni") ? 4 : 3;
+        return HAS("avx512vnni") ? 4 + may_use_amx() : 3;
     }
 #endif
     return 1;

@@ -9,7 +9,7 @@ import numpy as np
 
 from qcompiler.qhpi import Array, NativeCall, RuntimeHandle
 
-_BEST_FIRST = ("avx512vnni", "avx512", "avx2", "portable")
+_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avx2", "portable")
 
 
 def native_call(

@@ -3,6 +3,7 @@
 // Results are made a patch at a time. What the patch reads is first "staged": gathered from its
 // blocks, padded, and widened to the words that `multiply` takes, so that each step of the product
 // finds its word at a fixed offset from any pixel. Each 32 output channels then reuse it.
+#include "amx.h"
 #include "conv_panels.h"
 #include "conv_results.h"
 #include "scratch.h"
@@ -10,9 +11,11 @@
 
 #define FEWEST_PIXELS 48       // Any fewer, and making panels takes a noticeable share.
 #define STAGED_BYTES (192 << 10) // What stays in an L2 cache, beside the weights going by.
+#define AMX_STAGED_BYTES (768 << 10) // Its hosts have 2 MB.
 #define PANEL_STEPS 128        // No more than this many pairs of 16 x 8 bits fit a 32-bit sum.
 
 enum activations { OF_BYTES, OF_SHORTS, OF_FLOATS };
+enum method { PLAIN, BY_WINOGRAD, BY_AMX };
 
 // How an axis is staged: every position in reach, or each result's taps apart if that takes fewer.
 struct span {
@@ -28,7 +31,9 @@ struct plan {
     int64_t *offsets, *sources;
     words *panel, *sums;
     wide_sums *totals;
-    struct winograd *winograd; // Or NULL, for plain products.
+    enum method method;
+    void *workings; // A `struct winograd`, or the weights of AMX's chunks.
+    ON_AMX(struct tiling tiling;)
     const uint8_t *pixels[MOST_PIXELS];
     int32_t pixel_excess[MOST_PIXELS];
 };
@@ -63,10 +68,12 @@ INLINE int64_t items_of(const struct image *output, const struct plan *p) {
 
 // Sizes the patches to suit the caches, and then lower if some threads would stand idle.
 INLINE void size_patches(const struct convolution *c, struct plan *p, int64_t pixel_bytes,
-                         int by_winograd, uint32_t parts) {
+                         uint32_t parts) {
+    int by_winograd = p->method == BY_WINOGRAD;
     int64_t spread =
         MIN(c->rows.stride, c->rows.kernel) * MIN(c->columns.stride, c->columns.kernel);
-    int64_t most = MIN(MAX(STAGED_BYTES / (pixel_bytes * spread), FEWEST_PIXELS), MOST_PIXELS) & ~7;
+    int64_t room = p->method == BY_AMX ? AMX_STAGED_BYTES : STAGED_BYTES << by_winograd;
+    int64_t most = MIN(MAX(room / (pixel_bytes * spread), FEWEST_PIXELS), MOST_PIXELS) & ~7;
     int64_t height = c->form == BATCHED ? 1 : c->output.height, rows = by_winograd ? 2 : 1;
     int64_t widest = MAX(most / height, 32) & ~7;
     // One thread must store both of two 16-bit neighbours, so patches start at even columns.
@@ -80,8 +87,7 @@ INLINE void size_patches(const struct convolution *c, struct plan *p, int64_t pi
     }
 }
 
-static int make_plan(const struct convolution *c, struct plan *p, int64_t element, int by_winograd,
-                     uint32_t parts) {
+static int make_plan(const struct convolution *c, struct plan *p, int64_t element, uint32_t parts) {
     int64_t unit = element == 4 ? 1 : c->weight_type == INT16 ? 2 : 4;
     int64_t bytes = round_up(c->depth, unit) * element;
     p->element = element;
@@ -89,22 +95,24 @@ static int make_plan(const struct convolution *c, struct plan *p, int64_t elemen
     p->tap_steps = bytes / 4;
     p->steps = c->rows.kernel * c->columns.kernel * p->tap_steps;
 
-    size_patches(c, p, bytes, by_winograd, parts);
+    size_patches(c, p, bytes, parts);
     p->rows = span_of(c->rows, p->height);
     p->columns = span_of(c->columns, p->width);
 
     int64_t columns = staged_size(c->columns, p->columns, p->width);
     p->row_pitch = columns * p->pitch;
     int64_t fixed = (PANEL_STEPS + 3 * MOST_PIXELS) * sizeof(words);
-    if (by_winograd) fixed += winograd_bytes(c, p->height * p->width / 4);
+    if (p->method == BY_WINOGRAD) fixed += winograd_bytes(c, p->height * p->width / 4);
+    ON_AMX(if (p->method == BY_AMX) fixed += CHUNKS_AT_ONCE * 2 * TILE * sizeof(words);)
     int64_t tables = round_up((p->steps + columns) * sizeof(int64_t), 64);
     int64_t staged = staged_size(c->rows, p->rows, p->height) * p->row_pitch;
+    ON_AMX(if (p->method == BY_AMX) staged += TILE * p->columns.result_step * p->pitch;)
     uint8_t *memory = scratch(fixed + tables + staged + 2 * sizeof(words));
     if (!memory) return 0;
     p->panel = (words *)memory;
     p->sums = p->panel + PANEL_STEPS;
     p->totals = (wide_sums *)(p->sums + MOST_PIXELS);
-    p->winograd = by_winograd ? (struct winograd *)(p->totals + MOST_PIXELS) : NULL;
+    p->workings = p->totals + MOST_PIXELS;
     p->offsets = (int64_t *)(memory + fixed);
     p->sources = p->offsets + p->steps;
     p->staged = memory + fixed + tables;
@@ -244,7 +252,32 @@ INLINE const uint8_t *panel_of(const struct convolution *c, const uint8_t *weigh
     return (const uint8_t *)panel;
 }
 
-INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch patch,
+INLINE int has_winograd(enum activations activations, enum arithmetic kind) {
+    return kind == FLOATS || (activations == OF_BYTES && kind == PAIRS);
+}
+
+#if HAS_AMX
+// Whether enough of each tile would be used, to beat the vector unit.
+INLINE int suits_amx(const struct convolution *c, enum arithmetic kind) {
+    int64_t pixels = c->output.width * (c->form == BATCHED ? 1 : c->output.height);
+    int64_t neighbours = c->depth * (c->columns.dilation == 1 ? c->columns.kernel : 1);
+    if (kind == QUADS) return pixels >= 4 && neighbours >= 16;
+    return c->input.type == FLOAT16 && pixels >= 8 && neighbours >= 12;
+}
+
+// Readies a staged patch for AMX, unless too much of its tiles would lie outside it.
+INLINE int tile_patch(const struct convolution *c, struct plan *p, struct patch patch,
+                      enum arithmetic kind) {
+    lay_tiles(&p->tiling, patch, p->staged, p->columns.result_step * p->pitch,
+              p->rows.result_step * p->row_pitch);
+    if (p->tiling.count > MOST_TILES) return 0;
+    if (kind == FLOATS)
+        split_staged(p->staged, staged_size(c->rows, p->rows, patch.height) * p->row_pitch);
+    return 1;
+}
+#endif
+
+INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch patch, int by_amx,
                        int has_pixel_excess, enum activations activations, enum arithmetic kind,
                        enum set set) {
     int is_widened = kind == PAIRS ? c->weight_type != INT16 : c->weight_type == FLOAT16;
@@ -259,8 +292,9 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
     words excess = {0}, *restrict sums = p->sums;
     wide_sums *restrict totals = p->totals;
     if (activations == OF_SHORTS) memset(totals, 0, count * sizeof *totals);
-    int by_winograd = activations == OF_BYTES && kind == PAIRS && p->winograd;
-    if (by_winograd) winograd_sums(c, p->winograd, patch, weights, p->tap_steps, lanes, sums, set);
+    int by_winograd = has_winograd(activations, kind) && p->method == BY_WINOGRAD;
+    if (by_winograd)
+        winograd_sums(c, p->workings, patch, weights, p->tap_steps, lanes, sums, kind, set);
     for (int64_t step = 0; !by_winograd && step < p->steps; step += PANEL_STEPS) {
         product.offsets = p->offsets + step;
         product.steps = MIN(p->steps - step, PANEL_STEPS);
@@ -268,13 +302,19 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
         for (int byte = 0; byte <= (activations == OF_SHORTS && c->weight_type == INT16); byte++) {
             const uint8_t *from = c->bits ? (uint8_t *)p->panel : weights + step * step_bytes;
             if (c->bits) widen_narrow(c, matrix, step, product.steps, p->tap_steps, p->panel, kind);
-            product.panel = panel_of(c, from, product.steps, p->panel, &excess, byte, kind, set);
-            multiply(&product, kind, set);
+            int keeps_halves = by_amx && c->weight_type == FLOAT16;
+            product.panel = keeps_halves ? from
+                : panel_of(c, from, product.steps, p->panel, &excess, byte, kind, set);
+            product.ahead_bytes = c->bits ? 0 : product.steps * step_bytes;
+            product.ahead = from + product.ahead_bytes;
+            ON_AMX(if (by_amx) multiply_amx(&p->tiling, &product, p->workings, keeps_halves, kind);)
+            if (!by_amx) multiply(&product, kind, set);
             if (activations == OF_SHORTS)
                 for (int64_t n = 0; n < count; n++)
                     EACH_LANE totals[n][lane] += (uint64_t)sums[n].ints[lane] << 8 * byte;
         }
     }
+    ON_AMX(if (by_amx) gather_sums(&p->tiling, patch, sums);)
     if (has_pixel_excess)
         for (int64_t n = 0; n < count; n++) EACH_LANE sums[n].ints[lane] -= p->pixel_excess[n];
     if (activations == OF_BYTES) finish_bytes(c, patch, lanes, sums, &excess, (void *)totals, set);
@@ -283,12 +323,16 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
 }
 
 INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uint32_t parts,
-                         enum activations activations, enum arithmetic kind, enum set set) {
+                         int has_amx, enum activations activations, enum arithmetic kind,
+                         enum set set) {
     const struct convolution own = *arguments, *c = &own; // A copy, which no store can alias.
     struct plan p;
-    int by_winograd = activations == OF_BYTES && kind == PAIRS && suits_winograd(c);
-    if (!make_plan(arguments, &p, kind == QUADS ? 1 : kind == PAIRS ? 2 : 4, by_winograd, parts))
+    ON_AMX(has_amx = has_amx && suits_amx(c, kind);)
+    int by_winograd = !has_amx && has_winograd(activations, kind) && suits_winograd(c);
+    p.method = has_amx ? BY_AMX : by_winograd ? BY_WINOGRAD : PLAIN;
+    if (!make_plan(arguments, &p, kind == QUADS ? 1 : kind == PAIRS ? 2 : 4, parts))
         return OUT_OF_MEMORY;
+    ON_AMX(if (has_amx) start_amx();)
     int32_t weight_zero = kind == QUADS ? c->weight_zero - 128 * (c->weight_type == UINT8) : 0;
     int64_t groups = groups_of(&c->output), items = items_of(&c->output, &p);
     int64_t across = pieces_of(c->output.width, p.width);
@@ -304,28 +348,47 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
         if (by_winograd) whole.height += whole.height & 1, whole.width += whole.width & 1;
         stage(c, &p, whole, activations, kind, set);
         if (by_winograd)
-            transform_inputs(c, p.winograd, patch, (const int16_t *)p.staged, p.pitch / 2,
-                             p.row_pitch / 2);
+            transform_inputs(c, p.workings, patch, p.staged, p.pitch, p.row_pitch, kind);
+        int by_amx = ON_AMX(has_amx ? tile_patch(c, &p, patch, kind) :) 0;
         ON_X86(if (weight_zero) find_pixel_excess(c, &p, patch.height * patch.width, weight_zero);)
-        do make_patch(c, &p, patch, weight_zero != 0, activations, kind, set);
+        do make_patch(c, &p, patch, by_amx, weight_zero != 0, activations, kind, set);
         while (++item < end && ++patch.group < groups && c->form != GROUPED);
     }
+    ON_AMX(if (has_amx) stop_amx();)
     return 0;
 }
 
 #define CONVOLUTION_FOR(name, suffix, target, set, activations, kind)                       \
     target uint32_t name##_##suffix(const void *arguments, uint32_t part, uint32_t parts) { \
-        return convolve(arguments, part, parts, activations, kind, set);                    \
+        return convolve(arguments, part, parts, 0, activations, kind, set);                 \
     }
 #define FLATTEN __attribute__((flatten))
-#define CONVOLUTION(name, activations, kind)                                         \
-    CONVOLUTION_FOR(name, portable, , SET_PORTABLE, activations, kind)               \
-    ON_X86(CONVOLUTION_FOR(name, avx2, AVX2 FLATTEN, SET_AVX2, activations, kind))   \
-    ON_X86(CONVOLUTION_FOR(name, avx512, AVX512 FLATTEN, SET_AVX512, activations, kind))
+#define CONVOLUTION(name, activations, kind)                       \
+    CONVOLUTION_FOR(name, portable, , SET_PORTABLE, activations, kind) \
+    ON_X86(CONVOLUTION_FOR(name, avx2, AVX2 FLATTEN, SET_AVX2, activations, kind))
 
 CONVOLUTION(convolve_bytes, OF_BYTES, PAIRS)
 CONVOLUTION(convolve_shorts, OF_SHORTS, PAIRS)
 CONVOLUTION(convolve_floats, OF_FLOATS, FLOATS)
 CONVOLUTION(convolve_rounded, OF_FLOATS, ROUNDED_FLOATS)
-ON_X86(CONVOLUTION_FOR(convolve_bytes, avx512vnni, AVX512 FLATTEN, SET_VNNI, OF_BYTES, QUADS))
-ON_X86(CONVOLUTION_FOR(convolve_shorts, avx512vnni, AVX512 FLATTEN, SET_VNNI, OF_SHORTS, PAIRS))
+
+#if defined(__x86_64__)
+// One body serves an instruction set and AMX, which keeps the build short.
+#define CONVOLUTION_AND_AMX(name, suffix, set, activations, kind)                               \
+    AVX512 FLATTEN __attribute__((noinline, noclone)) static uint32_t name##_either(            \
+        const void *arguments, uint32_t part, uint32_t parts, int has_amx) {                    \
+        return convolve(arguments, part, parts, has_amx, activations, kind, set);               \
+    }                                                                                           \
+    uint32_t name##_##suffix(const void *arguments, uint32_t part, uint32_t parts) {            \
+        return name##_either(arguments, part, parts, 0);                                        \
+    }                                                                                           \
+    ON_AMX(uint32_t name##_amx(const void *arguments, uint32_t part, uint32_t parts) {          \
+        return name##_either(arguments, part, parts, 1);                                        \
+    })
+
+CONVOLUTION_FOR(convolve_bytes, avx512, AVX512 FLATTEN, SET_AVX512, OF_BYTES, PAIRS)
+CONVOLUTION_FOR(convolve_shorts, avx512, AVX512 FLATTEN, SET_AVX512, OF_SHORTS, PAIRS)
+CONVOLUTION_FOR(convolve_shorts, avx512vnni, AVX512 FLATTEN, SET_VNNI, OF_SHORTS, PAIRS)
+CONVOLUTION_AND_AMX(convolve_bytes, avx512vnni, SET_VNNI, OF_BYTES, QUADS)
+CONVOLUTION_AND_AMX(convolve_floats, avx512, SET_AVX512, OF_FLOATS, FLOATS)
+#endif

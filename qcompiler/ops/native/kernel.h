@@ -1,6 +1,7 @@
 // What every kernel file shares. A kernel is
 //     uint32_t NAME_SET(const struct arguments *, uint32_t part, uint32_t parts)
-// for SET in portable (required), avx2, avx512 and avx512vnni. Its struct has 8-byte fields only.
+// for SET in portable (required), avx2, avx512, avx512vnni and amx.
+// Its struct has 8-byte fields only.
 #pragma once
 
 #include <stddef.h>
@@ -21,6 +22,15 @@ INLINE int64_t share_start(int64_t count, uint32_t part, uint32_t parts) {
     target uint32_t name##_##set(const void *arguments, uint32_t part, uint32_t parts) { \
         return name(arguments, part, parts);                                         \
     }
+
+// Older compilers come with assemblers that lack the instructions.
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_AMX 1
+#define ON_AMX(...) __VA_ARGS__
+#else
+#define HAS_AMX 0
+#define ON_AMX(...)
+#endif
 
 #if defined(__x86_64__)
 #include <immintrin.h>

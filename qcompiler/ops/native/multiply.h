@@ -21,7 +21,17 @@ struct product {
     const uint8_t *panel;
     words *sums; // A row for each pixel.
     int64_t pixel_count, steps, lanes, accumulates;
+    const uint8_t *ahead; // Weights that are wanted next, to be fetched meanwhile.
+    int64_t ahead_bytes;
 };
+
+INLINE int64_t lines_ahead(const struct product *p, uint32_t turns) {
+    return ((uint32_t)p->ahead_bytes / 64 + turns - 1) / turns;
+}
+
+INLINE void fetch_ahead(const uint8_t **ahead, int64_t lines) {
+    for (; lines; lines--, *ahead += 64) __builtin_prefetch(*ahead, 0, 2);
+}
 
 typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
 
@@ -67,7 +77,9 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
     }                                                                                            \
     target __attribute__((noinline)) static void name(const struct product *p) {                 \
         int64_t first = 0, count = p->pixel_count;                                               \
-        for (; count - first >= PIXELS; first += PIXELS) name##_pixels(p, first, PIXELS);        \
+        int64_t lines = lines_ahead(p, MAX(count / PIXELS, 1));                                  \
+        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS)          \
+            fetch_ahead(&ahead, lines), name##_pixels(p, first, PIXELS);                         \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
         if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                          \
         if (count > first) name##_pixels(p, first, 1);                                           \
