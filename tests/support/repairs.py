@@ -43,9 +43,9 @@ def faults(model, target="sm8650"):
 
 
 def repaired(model, allow=(), **options):
-    """Return the model with every repair that is needed, and their names."""
+    """Return the model with every repair that applies, whatever it costs, and their names."""
     search = Search(model, "model", CompileOptions(**options), registry_of(()))
-    found = search.apply([own for own in chosen_repairs(allow) if own.when != "faster"], ())
+    found = search.apply(chosen_repairs(allow), ())
     return found.model, [own.name for own in found.repairs]
 
 

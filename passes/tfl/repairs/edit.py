@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,6 +54,15 @@ def with_size(shape: Sequence[int], axis: int, size: int) -> Shape:
 def around(shape: Sequence[int], axis: int) -> Shape:
     """Return a shape as three dimensions, with `axis` in the middle."""
     return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def merged_dimensions(whole: Shape, parts: Sequence[Shape]) -> list[Shape]:
+    """Merge the neighbouring dimensions along which the same parts are broadcast."""
+    filled = [whole, *((1,) * (len(whole) - len(part)) + part for part in parts)]
+    columns = [column for column in zip(*filled, strict=True) if column[0] != 1]
+    runs = groupby(columns, lambda column: [size == 1 for size in column])
+    sizes = [np.prod(list(run), axis=0).tolist() for _, run in runs] or [[1] * len(filled)]
+    return list(zip(*sizes, strict=True))
 
 
 def zero_point_of(value: SSAValue) -> int:
@@ -211,6 +221,16 @@ class Edit(Builder):
             return self.retyped(x, kind)
         moved: SSAValue = self.transpose(x, list(order), result=kind)
         return moved
+
+    def selected(self, condition: SSAValue, x: SSAValue, y: SSAValue) -> SSAValue:
+        """On Qualcomm's emulator, a condition that is broadcast over 5 dimensions goes wrong."""
+        operands, shapes = [condition, x, y], [*map(shape_of, (condition, x, y))]
+        shape = np.broadcast_shapes(*shapes)
+        if shape[4:]:
+            shape, *shapes = merged_dimensions(shape, shapes)
+            operands = [*map(self.reshaped, operands, shapes)]
+        chosen: SSAValue = self.select_v2(*operands, shape=shape)
+        return chosen
 
     def _insert(self, op: Operation) -> Operation:
         self.mender.drafted.append(op)

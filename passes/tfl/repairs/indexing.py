@@ -69,7 +69,7 @@ def one_hot_as_select(op: Any, b: Edit) -> Replacement:
     classes = np.arange(depth, dtype=np.int32).reshape(1, depth, 1)
     is_hot = b.equal(b.reshaped(op.indices, (outer, 1, inner)), classes)
     on, off = (b.reshaped(value, (1, 1, 1)) for value in (op.input, op.off_value))
-    return b.select_v2(is_hot, on, off, shape=shape_of(is_hot))
+    return b.selected(is_hot, on, off)
 
 
 @repair("SELECT", "write as SELECT_V2")
@@ -79,7 +79,7 @@ def select_by_rows(op: Any, b: Edit) -> Replacement:
     if len(given) != 1 or rank < 2:
         return None
     condition = b.reshaped(op.condition, (*given, *[1] * (rank - 1)))
-    return b.select_v2(condition, op.lhs, op.rhs, result=op.result.type)
+    return b.selected(condition, op.lhs, op.rhs)
 
 
 @repair("SCATTER_ND", "give the indices two dimensions")
@@ -108,7 +108,7 @@ def _start(b: Edit, starts: SSAValue, axis: int) -> SSAValue | int:
 @repair("DYNAMIC_UPDATE_SLICE", "write a cache with a mask of its positions")
 def update_as_select(op: Any, b: Edit) -> Replacement:
     """DYNAMIC_UPDATE_SLICE(cache, new, start)
-    -> SELECT_V2(start <= position < start + n, GATHER(new, position - start), cache)
+    -> SELECT_V2(position is not in start .. start + n, cache, GATHER(new, position - start))
     """
     if element_of(op.start_indices) != "INT32" or 0 in shape_of(op.update):
         return None
@@ -121,11 +121,29 @@ def update_as_select(op: Any, b: Edit) -> Replacement:
         if isinstance(start, int):
             offsets = positions - min(max(start, 0), size - count)
             sources: Any = np.clip(offsets, 0, count - 1)
-            is_new = b.constant((sources == offsets).reshape(along))
+            is_old = b.constant((sources != offsets).reshape(along))
         else:
             offsets = b.sub(positions, b.minimum(b.maximum(start, 0), size - count))
             sources = b.minimum(b.maximum(offsets, 0), count - 1) if count > 1 else 0
-            is_new = b.reshaped(b.equal(offsets, sources), along)
+            is_old = b.reshaped(b.not_equal(offsets, sources), along)
         update = b.gathered(update, axis, sources) if count > 1 else update
-        mask = b.logical_and(mask, is_new) if mask else is_new
-    return b.select_v2(mask, update, op.input, result=op.result.type) if mask else update
+        mask = b.logical_or(mask, is_old) if mask else is_old
+    if mask and op.result.type.quantization and shape_of(update) != shape:
+        # Qualcomm's compiler has no kernel for a SELECT that broadcasts quantized data.
+        update = b.broadcast_to(update, list(shape), shape=shape)
+    return b.selected(mask, op.input, update) if mask else update
+
+
+@repair(
+    "DYNAMIC_UPDATE_SLICE", "rewrite a cache update that the plugin would get wrong", when="always"
+)
+def misread_update(op: Any, b: Edit) -> Replacement:
+    """The same, for an update that the plugin takes although it is not one position of axis 1
+
+    That is so for one position of a cache of [1, head, position, depth], as a decoder writes it.
+    """
+    shape = shape_of(op.input)
+    if b.mender.settings.runtime != "litert" or b.mender.faults(op):
+        return None
+    is_understood = len(shape) == 4 and shape_of(op.update) == with_size(shape, 1, 1)
+    return None if is_understood else update_as_select.build(op, b)

@@ -215,7 +215,9 @@ class Mender:
                 heir = cast(TflOp, new.owner)
                 names = list(heir.names or [(-1, "")] * len(heir.results))
                 names[heir.results.index(cast(Any, new))] = owner.names[cast(Any, old).index]
-                heir.names, new.name_hint = names, old.name_hint
+                heir.names = names
+            if new in fresh:
+                new.name_hint = old.name_hint
             if new in fresh and (place := (owner, cast(Any, old).index)) in self.origins:
                 self.origins[new.owner, cast(Any, new).index] = self.origins[place]
             fresh.discard(new)

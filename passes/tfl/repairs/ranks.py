@@ -1,15 +1,20 @@
 """Ops on more dimensions than the NPU takes. The reshapes between two such ops then cancel."""
 
 import math
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from qcompiler.dialects import tfl
 from qcompiler.passes.lowering.slices import strided_ranges
-from qcompiler.passes.tfl.repairs.edit import Edit, around, integers, shape_of, with_size
+from qcompiler.passes.tfl.repairs.edit import (
+    Edit,
+    around,
+    integers,
+    merged_dimensions,
+    shape_of,
+    with_size,
+)
 from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 from qcompiler.tflite.records import Shape
@@ -31,21 +36,12 @@ def _is_deep(op: tfl.NodeOp) -> bool:
     return any(len(own.shape) > 4 for own in types) and all(0 not in own.shape for own in types)
 
 
-def _merged(whole: Shape, parts: Sequence[Shape]) -> list[Shape]:
-    """Merge the neighbouring dimensions along which the same parts are broadcast."""
-    filled = [whole, *((1,) * (len(whole) - len(part)) + part for part in parts)]
-    columns = [sizes for sizes in zip(*filled, strict=True) if sizes[0] != 1]
-    runs = groupby(columns, lambda sizes: [size == 1 for size in sizes])
-    merged = [np.prod(list(run), axis=0).tolist() for _, run in runs] or [[1] * len(filled)]
-    return list(zip(*merged, strict=True))
-
-
 @repair(ELEMENTWISE, _SUMMARY)
 def flat_elementwise(op: Any, b: Edit) -> Replacement:
     """ADD([a, b, c, d, e, f], [e, f]) -> RESHAPE(ADD([abcd, ef], [1, ef]))"""
     if not _is_deep(op) or (op.op == "SELECT" and shape_of(op.condition) != shape_of(op.result)):
         return None
-    shape, *parts = _merged(shape_of(op.result), [*map(shape_of, op.inputs)])
+    shape, *parts = merged_dimensions(shape_of(op.result), [*map(shape_of, op.inputs)])
     if len(shape) == len(shape_of(op.result)):
         return None
     return b.like(op, *map(b.reshaped, op.inputs, parts), shape=shape)
@@ -77,7 +73,7 @@ def flat_reduction(op: Any, b: Edit) -> Replacement:
         return None
     x, shape = op.input, shape_of(op.input)
     kept = tuple(1 if {at, at - len(shape)} & {*axes} else n for at, n in enumerate(shape))
-    _, sizes, kept = _merged(shape, [shape, kept])
+    _, sizes, kept = merged_dimensions(shape, [shape, kept])
     axes = [at for at, size in enumerate(kept) if size != sizes[at]]
     if not axes or len(sizes) > 4:  # Bring the axes together.
         order = sorted(range(len(sizes)), key=axes.__contains__)
@@ -113,7 +109,7 @@ def flat_matmul(op: Any, b: Edit) -> Replacement:
     shapes = [shape_of(value) for value in (op.result, *op.inputs)]
     if not _is_deep(op):
         return None
-    batches = _merged(shapes[0][:-2], [shape[:-2] for shape in shapes[1:]])
+    batches = merged_dimensions(shapes[0][:-2], [shape[:-2] for shape in shapes[1:]])
     result, *parts = (batch + shape[-2:] for batch, shape in zip(batches, shapes, strict=True))
     if len(result) == len(shapes[0]):
         return None
