@@ -1,9 +1,11 @@
 """Train the example: a small CNN that names the shape in a 32 x 32 picture.
 
-Draws its own pictures, trains with NumPy, and writes `shapes_float.tflite`, `shapes_int8.tflite`
-and `inputs/<class>.npy` beside this file. LiteRT only writes the files and measures the result.
+Draws its own pictures, trains with NumPy, and writes `shapes_float.tflite`, `shapes_int8.tflite`,
+`shapes_int4.tflite` and `inputs/<class>.npy` beside this file. LiteRT only writes the files and
+measures the result.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import flatbuffers
@@ -13,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qcompiler.files import write_atomically
 from qcompiler.litert.oracle import run_oracle_calls
+from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.writer import write_model
 
 HERE = Path(__file__).parent
 SIZE = 32
@@ -306,6 +310,18 @@ def written_model(writer, layers, calibration_pictures):
     return bytes(builder.Output())
 
 
+def with_int4_convolutions(int8_model):
+    """Round the inner convolutions' weights to 4 bits, in the form that quantizers write."""
+    model = read_model(int8_model)
+    for node in [node for node in model.subgraphs[0].nodes if node.op == "CONV_2D"][1:]:
+        for tensor in node.inputs[1:]:
+            tensor.data = np.round(tensor.data * (7 / 127)).astype(tensor.data.dtype)
+            scales = tuple(scale * 127 / 7 for scale in tensor.quantization.scales)
+            tensor.quantization = replace(tensor.quantization, scales=scales)
+        node.inputs[1].type, node.version = "INT4", 7
+    return write_model(model)
+
+
 def main():
     rng = np.random.default_rng(0)
     labels = np.arange(2000) % len(SHAPES)
@@ -313,6 +329,7 @@ def main():
     write_atomically(HERE / "shapes_float.tflite", [written_model(FloatWriter(), *trained)])
     model = written_model(Writer(), *trained)
     write_atomically(HERE / "shapes_int8.tflite", [model])
+    write_atomically(HERE / "shapes_int4.tflite", [with_int4_convolutions(model)])
 
     pictures = np.round(draw(rng, labels) / INPUT_SCALE).astype(np.int8)[:, None]
     results = run_oracle_calls(model, [[picture] for picture in pictures])

@@ -87,6 +87,8 @@ def _unrepeated(value: SSAValue, b: Edit) -> SSAValue:
 @repair(_BROADCASTING, "let an op broadcast by itself", when="faster")
 def undo_broadcast(op: Any, b: Edit) -> Replacement:
     """ADD(x, BROADCAST_TO(y)) -> ADD(x, y); also for TILE, and a constant that repeats itself"""
+    if op.op == "SELECT_V2" and (op.result.type.quantization or shape_of(op.result)[4:]):
+        return None  # Qualcomm's compiler fails on the one, and gets the other wrong.
     for at, value in enumerate(operands := op.inputs):
         trial = [*operands[:at], _unrepeated(value, b), *operands[at + 1 :]]
         if trial != operands and np.broadcast_shapes(*map(shape_of, trial)) == shape_of(op.result):
