@@ -1,15 +1,13 @@
 """The `qcompiler` program. Each command is a module with `add_arguments` and `run`."""
 
 import argparse
-import atexit
-import gc
-import os
 import sys
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
 from qcompiler.cli.program import guarded
+from qcompiler.cli.startup import tune_process
 from qcompiler.version import __version__
 
 COMMANDS = {
@@ -29,18 +27,10 @@ COMMANDS = {
 }
 
 
-def _tune_process(is_compile: bool) -> None:
-    """Imports and a compile leave little garbage, and the system frees it faster than Python."""
-    gc.set_threshold(0 if is_compile else 50_000)
-    atexit.register(gc.freeze)
-    if is_compile:  # It multiplies no matrices, so NumPy need not start a thread for each core.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
-        _tune_process(is_compile="compile" in arguments[:1])
+        tune_process(is_compile="compile" in arguments[:1])
     parser = argparse.ArgumentParser(
         prog="qcompiler",
         description="Compile TFLite models for a model of Qualcomm's Hexagon NPU, and run them.",
