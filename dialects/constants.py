@@ -4,20 +4,24 @@
 #qhpi.data<"9f2c41d07be3a515">
 """
 
+from __future__ import annotations
+
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 
 from qcompiler.errors import ModelError
 from qcompiler.qhpi import Array
+
+if TYPE_CHECKING:
+    from xdsl.parser import AttrParser
 
 WEIGHTS_FOLDER = "weights"
 """Beside an `.mlir` file, this folder has a `<key>.npy` for each large constant."""

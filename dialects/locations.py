@@ -36,7 +36,9 @@ def fused(locations: Iterable[Attribute]) -> LocationAttr:
 
 
 def parts_of(location: Attribute) -> Iterator[LocationAttr]:
-    if isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
+    if isinstance(location, NameLoc):
+        yield location
+    elif isinstance(location, FusedLoc) and isinstance(location.locations, ArrayAttr):
         for part in location.locations.data:
             yield from parts_of(part)
     elif isinstance(location, LocationAttr) and not isinstance(location, UnknownLoc):
@@ -47,11 +49,11 @@ def nodes_of(location: Attribute) -> tuple[int, ...]:
     """Return the source nodes that a location names."""
     nodes: list[int] = []
     for part in parts_of(location):
-        if isinstance(part, CallSiteLoc):
-            nodes += nodes_of(part.caller)
-        elif isinstance(part, NameLoc):
+        if isinstance(part, NameLoc):
             index, colon, _ = part.desc.data.partition(":")
             nodes += [int(index)] if colon and index.isdecimal() else nodes_of(part.location)
+        elif isinstance(part, CallSiteLoc):
+            nodes += nodes_of(part.caller)
     return tuple(dict.fromkeys(nodes))
 
 

@@ -11,7 +11,7 @@ from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.passes import ModulePass
 
 from qcompiler.dialects.tfl.importer import module_of
-from qcompiler.dialects.tfl.view import entry_views, model_of
+from qcompiler.dialects.tfl.view import View, entry_views, model_of
 from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import (
     DoesNotFitError,
@@ -126,7 +126,7 @@ class Pipeline:
         if self.strict:
             _refuse_obstacles(obstacles)
             _refuse_fallbacks(subgraphs)
-        if (planned := self._plan(module, self._lower(module))) is None:
+        if (planned := self._plan(module, self._lower(module, views))) is None:
             return None
         emitter, emitted = Emitter(), []
         for edges, placed in planned:
@@ -138,7 +138,7 @@ class Pipeline:
     def _is_watched(self, stages: Sequence[ModulePass]) -> bool:
         return bool(self.watch) or any(stage.name in self.extra_passes for stage in stages)
 
-    def _lower(self, module: ModuleOp) -> list[Graph]:
+    def _lower(self, module: ModuleOp, views: Sequence[View]) -> list[Graph]:
         """Run the passes on whole ops. They write the IR only if someone looks."""
         if self._is_watched((*_ON_WHOLE_OPS, *_ON_TILES)):
             from qcompiler.passes.qhpi.graph.ir import graphs
@@ -147,7 +147,7 @@ class Pipeline:
                 self._apply(stage, module)
             return [graph for _, graph in graphs(module)]
         with self._timer(LowerPass.name):
-            lowered = list(lowered_graphs(module))
+            lowered = list(lowered_graphs(module, views))
         for graph in lowered:
             graph.settle()
             for graph_pass in _ON_WHOLE_OPS[1:]:

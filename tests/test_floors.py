@@ -90,9 +90,10 @@ def test_help_imports_nothing_heavy():
     assert not modules_after(code) & {"xdsl", "ai_edge_litert", "numpy"}
 
 
-def test_a_compile_that_nobody_watches_defines_no_lower_dialect():
+def test_a_compile_that_nobody_watches_needs_no_lower_dialect_parser_or_executor():
     model = str(ROOT / "examples" / "shapes_int8.tflite")
     modules_after(
         f"import qcompiler\nqcompiler.compile({model!r})\n"
-        "assert not {'qcompiler.dialects.qhpi', 'qcompiler.dialects.htp'} & {*sys.modules}"
+        "assert not {'qcompiler.dialects.qhpi', 'qcompiler.dialects.htp', 'xdsl.parser',"
+        " 'qcompiler.runtime.executor'} & {*sys.modules}"
     )

@@ -6,17 +6,17 @@ Operands and options are attributes in Python too: `op.filter` is a value, and `
 edits the op. An option at its default is not stored.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from xdsl.dialects import builtin
 from xdsl.dialects.builtin import ArrayAttr, IntegerAttr, StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, Operation, OpResult, SSAValue
 from xdsl.irdl import traits_def
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.traits import EffectInstance, IsolatedFromAbove, MemoryEffect, get_effects
 
 from qcompiler.dialects.constants import Constant, ConstantAttr
@@ -36,6 +36,10 @@ from qcompiler.tflite.operands import Operands, operands_of
 from qcompiler.tflite.options import ALL_OPTIONS, Enum, Field, Stored, stored_as
 from qcompiler.tflite.records import RawOptions, names_subgraphs
 from qcompiler.tflite.schema import COMPOSITE
+
+if TYPE_CHECKING:
+    from xdsl.parser import Parser
+    from xdsl.printer import Printer
 
 _RANDOM = ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
 _USUALLY_ONE = ("stride_", "depth_multiplier", "beta")
@@ -82,6 +86,8 @@ class Option:
             op.properties[self.key] = _attribute(self, value)
 
     def plain(self, attribute: Any) -> Any:
+        if type(attribute) is StringAttr and self._type is not bytes:
+            return attribute.data
         if isinstance(attribute, IntegerAttr | builtin.FloatAttr):
             return self._type(attribute.value.data)
         if isinstance(attribute, SymbolRefAttr):
@@ -140,10 +146,10 @@ class _Operand:
     def __init__(self, position: int) -> None:
         self._position = position
 
-    def __get__(self, op: "NodeOp | None", owner: type) -> Any:
+    def __get__(self, op: NodeOp | None, owner: type) -> Any:
         return self if op is None else [*op.inputs[self._position :], None][0]
 
-    def __set__(self, op: "NodeOp", value: SSAValue) -> None:
+    def __set__(self, op: NodeOp, value: SSAValue) -> None:
         op.operands = (*op.operands[: self._position], value, *op.operands[self._position + 1 :])
 
 
@@ -194,7 +200,7 @@ class NodeOp(TflOp):
     @property
     def inputs(self) -> list[SSAValue | None]:
         """The operands, with None for one that is left out."""
-        operands = self.operands[: len(self.operands) - self.intermediates]
+        operands = tuple(self._operands)[: -self.intermediates or None]
         return [None if isinstance(value.owner, NoValueOp) else value for value in operands]
 
     @property

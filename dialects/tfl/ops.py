@@ -3,15 +3,16 @@
 %y = tfl.relu(%x) <{properties}> attributes {a user's own} : types as <7 "name"> {region}
 """
 
+from __future__ import annotations
+
 import math
+from abc import ABCMeta
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from xdsl.dialects.builtin import DictionaryAttr, IntegerAttr, NoneType, StringAttr, i32
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, OpResult, SSAValue
 from xdsl.irdl import traits_def
-from xdsl.parser import Parser
-from xdsl.printer import Printer
 from xdsl.traits import (
     EffectInstance,
     IsolatedFromAbove,
@@ -32,8 +33,18 @@ from qcompiler.qhpi import Array
 from qcompiler.tflite.constants import check_size, real_values
 from qcompiler.tflite.records import DTYPES
 
+if TYPE_CHECKING:
+    from xdsl.parser import Parser
+    from xdsl.printer import Printer
 
-class TflOp(Operation):
+
+class _Nominal(ABCMeta):
+    """No class is registered as an op's, and asking the registry makes `isinstance` slow."""
+
+    __instancecheck__ = type.__instancecheck__
+
+
+class TflOp(Operation, metaclass=_Nominal):
     PROPERTIES: ClassVar[Mapping[str, Any]] = {}
     """The class of each property that the op may have."""
     traits = traits_def()

@@ -4,16 +4,16 @@
 !tfl.tensor<16x8xint4, "9f2c":"41d0" axis 0>  a scale and a zero point for each channel
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import Attribute, Data, TypeAttribute
 from xdsl.irdl import irdl_attr_definition
-from xdsl.parser import AttrParser
-from xdsl.printer import Printer
 
 from qcompiler.dialects.constants import (
     Constant,
@@ -39,6 +39,10 @@ from qcompiler.tflite.records import (
 )
 from qcompiler.tflite.schema import TENSOR_TYPES
 
+if TYPE_CHECKING:
+    from xdsl.parser import AttrParser
+    from xdsl.printer import Printer
+
 _EXTRAS = {"min": "f", "max": "f", "scale": "f", "zero_point": "q"}
 _EXTRAS |= {"custom": "B", "variant": "i", "unranked": "B"}
 
@@ -61,16 +65,16 @@ class TensorType(Data[Description], TypeAttribute):
     name = "tfl.tensor"
 
     @staticmethod
-    def of(element: Any, shape: Sequence[int], quantization: Any = None) -> "TensorType":
+    def of(element: Any, shape: Sequence[int], quantization: Any = None) -> TensorType:
         """`element` is a name or a NumPy type. `quantization` is (scales, zero points, axis)."""
         plain = TensorType(Description("", ()))
         return plain.replace(element=element, shape=shape, quantization=quantization)
 
     @staticmethod
-    def of_tensor(tensor: Tensor) -> "TensorType":
+    def of_tensor(tensor: Tensor) -> TensorType:
         return TensorType(description_of(tensor))
 
-    def replace(self, **changes: Any) -> "TensorType":
+    def replace(self, **changes: Any) -> TensorType:
         """Return this type with other fields. What rests on a changed one is dropped with it."""
         old = self.data
         if "element" in changes:
@@ -107,8 +111,8 @@ class TensorType(Data[Description], TypeAttribute):
     def tensor(self, index: int = -1, name: str = "", value: Attribute | None = None) -> Tensor:
         """Return a record of this type, with the `value` of a constant."""
         element, shape, quantization, is_variable, signature, is_dynamic, blocks, extras = self.data
-        data = value.data.array(DTYPES[element], shape) if isinstance(value, ConstantAttr) else None
-        packed = value.data if isinstance(value, PackedAttr) else None
+        data = value.data.array(DTYPES[element], shape) if type(value) is ConstantAttr else None
+        packed = value.data if type(value) is PackedAttr else None
         roles = is_variable, signature, is_dynamic
         return Tensor(
             index, name, element, shape, quantization, data, *roles, packed, blocks, extras
@@ -241,7 +245,7 @@ class NamesAttr(Data[Names]):
     name = "tfl.names"
 
     @staticmethod
-    def of(tensors: Sequence[Tensor]) -> "NamesAttr":
+    def of(tensors: Sequence[Tensor]) -> NamesAttr:
         return NamesAttr(Names(tuple([(tensor.index, tensor.name) for tensor in tensors])))
 
     def print_parameter(self, printer: Printer) -> None:

@@ -14,6 +14,7 @@ from qcompiler.qhpi import (
     fill_rank,
     fp16,
 )
+from qcompiler.runtime.native.weights import converted
 from qcompiler.tflite.constants import BITS, integer_source
 from qcompiler.tflite.records import Tensor
 
@@ -82,8 +83,7 @@ class Builder:
             return self.cast(self._values[tensor.index], definition)
         self.widen(tensor, tensor, _NO_KERNEL)
         data = tensor.data.view(np.uint8) ^ np.uint8(128) if is_signed_byte(tensor) else tensor.data
-        with np.errstate(over="ignore"):  # What overflows fp16 reads as 65,536, as on the HTP.
-            return self.constant(data.astype(definition.type.dtype, copy=False), definition)
+        return self.constant(converted(data, definition.type.dtype), definition)
 
     def unrounded(self, tensor: Tensor) -> OpRef:
         """Like `value`, but a float keeps the type that it came in, which may be FLOAT32."""

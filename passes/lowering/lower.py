@@ -56,12 +56,13 @@ class LowerPass(ModulePass):
         op.attributes = {key: own for key, own in op.attributes.items() if key[:4] != "tfl."}
 
 
-def lowered_graphs(module: ModuleOp) -> Iterator[Graph]:
-    """Yield the working copy of each partition."""
+def lowered_graphs(module: ModuleOp, views: Sequence[View] = ()) -> Iterator[Graph]:
+    """Yield the working copy of each partition. `views` are any that were already taken."""
     positions, (settings, registry) = positions_of(module), configuration(module)
+    known = {view.op: view for view in views}
     for subgraph_op in entry_ops(module):
-        dilated = _dilate(subgraph_op)
-        view = View(subgraph_op, positions, numbers_new=False)
+        if (dilated := _dilate(subgraph_op)) or not (view := known.get(subgraph_op)):
+            view = View(subgraph_op, positions, numbers_new=False)
         ops = {node: own for own, node in view.nodes.items()}
         claimed = [(n.index, why_declined(n, registry)) for n in ops if registry.claims]
         for number, part in enumerate(npu_partitions(view.opened, read_verdicts(view).partitions)):

@@ -29,7 +29,10 @@ def first_offender(
     """Make a rule's check out of a check on one tensor."""
 
     def check(node: Node, _: Support) -> str | None:
-        return next((f"{t} {text}" for t in tensors(node) if (text := offense(t))), None)
+        for tensor in tensors(node):
+            if text := offense(tensor):
+                return f"{tensor} {text}"
+        return None
 
     return check
 

@@ -50,10 +50,11 @@ class FoldPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         settings, registry = configuration(op)
         dissolve_partitions(op)
+        views: list[View] = []
         if settings.runtime == "litert" and not settings.is_resized:
-            judge_module(op)
-        inline_composites(op)
-        views = entry_views(op, folded=False)
+            judge_module(op, views := entry_views(op, folded=False))
+        if inline_composites(op) or not views:
+            views = entry_views(op, folded=False)
         nodes = [node for view in views for node in view.opened.nodes]
         if TRUE_SHAPES not in op.attributes and needs_litert(nodes, registry):
             _ask_litert(op, views)
@@ -64,7 +65,7 @@ class FoldPass(ModulePass):
             view.write_types()
             close_claimed(view, registry)
         if settings.runtime == "litert" and settings.is_resized:
-            judge_module(op)
+            judge_module(op, entry_views(op, folded=False))
 
 
 class FoldNode(RewritePattern):

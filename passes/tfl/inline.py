@@ -25,7 +25,8 @@ from qcompiler.qhpi.package import Registry
 from qcompiler.tflite.schema import COMPOSITE
 
 
-def inline_composites(module: ModuleOp) -> None:
+def inline_composites(module: ModuleOp) -> bool:
+    """Tell whether there are any."""
     entries = [op for op in entry_ops(module) if _composites(op.block)]
     pattern = InlineComposite(module) if entries else None
     for entry in entries:
@@ -33,6 +34,7 @@ def inline_composites(module: ModuleOp) -> None:
         if pattern.size(entry.symbol, 0) > MAX_NODES:
             raise ModelError(f"the composites open into more than {MAX_NODES} nodes")
         PatternRewriteWalker(pattern, apply_recursively=False).rewrite_region(entry.regions[0])
+    return bool(entries)
 
 
 def close_claimed(view: View, registry: Registry) -> None:

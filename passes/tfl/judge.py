@@ -11,7 +11,7 @@ from dataclasses import asdict
 from msgspec import convert, structs
 from xdsl.dialects.builtin import ModuleOp
 
-from qcompiler.dialects.tfl.view import entry_views, model_of
+from qcompiler.dialects.tfl.view import View, model_of
 from qcompiler.passes.lowering.claims import is_claimed, is_taken, lowering_for
 from qcompiler.passes.settings import attribute_of, configuration, plain_of
 from qcompiler.passes.tfl.plugin.rules import RULES
@@ -25,7 +25,8 @@ _OBSTACLES = "tfl.obstacles"
 _JUDGED_AGAIN = {rule.name for rule in RULES} - {"stored-shape"}
 
 
-def judge_module(module: ModuleOp) -> None:
+def judge_module(module: ModuleOp, views: Sequence[View]) -> None:
+    """`views` are those of the entries, with nothing folded."""
     settings, registry = configuration(module)
 
     def is_taken_by_package(node: Node) -> bool:
@@ -34,7 +35,6 @@ def judge_module(module: ModuleOp) -> None:
         lowering = lowering_for(node, registry)
         return lowering is not None and is_claimed(node, lowering)
 
-    views = entry_views(module, folded=False)
     model = model_of(module, views)
     if settings.is_resized:  # Its free dimensions have their sizes now.
         for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):

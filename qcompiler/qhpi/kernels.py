@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from qcompiler.qhpi.graph import Op
@@ -75,6 +76,7 @@ class Signature(NamedTuple):
         return chunked_layout(layout).is_blocked
 
 
+_RESOURCES = tuple(Resource)
 _CROUTONS = {1: Layout.CROUTON_8, 2: Layout.CROUTON_16, 4: Layout.CROUTON_32}
 
 
@@ -174,7 +176,7 @@ class Kernel:
     function_with_precomputed_data: PrecomputedFunction | None = None
 
     def __post_init__(self) -> None:
-        if type(self.resources) is int and self.resources in list(Resource):
+        if type(self.resources) is int and self.resources in _RESOURCES:
             object.__setattr__(self, "resources", Resource(self.resources))
         entry = self.function or self.function_with_precomputed_data or self.precompute
         object.__setattr__(self, "name", self.name or getattr(entry, "__name__", "kernel"))
@@ -223,7 +225,7 @@ class Kernel:
         precomputed = self.function_with_precomputed_data
         faults = {
             "its resources must be one of MAIN, HVX, HMX and EXCLUSIVE": (
-                self.resources not in list(Resource)
+                self.resources not in _RESOURCES
             ),
             "HMX is one unit, so it cannot be multithreaded": (
                 self.multithreaded and self.resources == Resource.HMX
@@ -255,6 +257,11 @@ def _signature_problem(signature: Signature) -> str | None:
     kinds: tuple[Any, ...] = (ElementType, AnyLayout, Storage, MemLoc)
     if not all(map(isinstance, signature, kinds)):
         return f"{signature} must hold an ElementType, a layout, a Storage and a MemLoc, in order"
+    return _conflict_in(signature)
+
+
+@lru_cache(maxsize=1 << 10)  # The built-in kernels have thousands, and few that differ.
+def _conflict_in(signature: Signature) -> str | None:
     layout, name = signature.layout, layout_name(signature.layout)
     if layout in (Layout.CUSTOM, Layout.INVALID):
         return f"{name} is no layout: give a standard one or a ChunkedLayout"

@@ -3,24 +3,23 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from qcompiler.errors import PackageError
 from qcompiler.qhpi import DEFAULT_PACKAGE, Array
 from qcompiler.qhpi.package import Registry
-from qcompiler.running.inner import InnerTensor, Probe
-from qcompiler.running.kept import Kept
 from qcompiler.running.packages import PackageSource, listed, portable, registry_of
-from qcompiler.running.runner import Runner, RunOptions
 from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
 from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
-from qcompiler.runtime.executor import choose_instruction_set
 from qcompiler.runtime.manifest import Entry, Graph, Manifest, find_signature
 
 if TYPE_CHECKING:
     from qcompiler.report.origin import Origin
     from qcompiler.report.summary import Summary
     from qcompiler.report.views import Report
+    from qcompiler.running.inner import InnerTensor, Probe
+    from qcompiler.running.kept import Kept
+    from qcompiler.running.runner import Runner
 
 _CORES = os.cpu_count() or 1
 
@@ -39,7 +38,6 @@ class Context:
         self._blob = blob
         self._registry = registry
         self._instruction_set = instruction_set
-        self._runner = Runner(blob, registry, instruction_set)
         self._calls: dict[str | None, tuple[Graph, list[TensorSpec], dict[str, int]]] = {}
         self._origin = origin
         self._kept: Kept | None = None
@@ -55,6 +53,14 @@ class Context:
 
     def _repr_html_(self) -> str:
         return self.report._repr_html_()
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        """A compile alone need not import the executor. Of two threads' runners, one is kept."""
+        from qcompiler.running.runner import Runner
+
+        made = Runner(self._blob, self._registry, self._instruction_set)
+        return cast(Runner, vars(self).setdefault("_runner", made))
 
     @cached_property
     def report(self) -> "Report":
@@ -123,6 +129,8 @@ class Context:
         legal order, from `seed`. `cpu_kernels` are LiteRT's for the nodes that fall back:
         reference, optimized, default, or auto: reference for integers and default for the rest.
         """
+        from qcompiler.running.runner import RunOptions
+
         graph, arrays = self._arranged(inputs, signature)
         count = _CORES if threads is None else threads
         outputs = self._runner.run(graph, arrays, RunOptions(count, checked, seed, cpu_kernels))
@@ -138,6 +146,8 @@ class Context:
         the same name. By default it is all such inputs, and all that are updated in place. `run`
         may then leave them out, and returns the kept arrays themselves, which the next run changes.
         """
+        from qcompiler.running.kept import Kept
+
         self._kept = Kept(self._blob.manifest, self._registry, names)
         self._runner.keep(self._kept.slots)
         return dict(self._kept.arrays)
@@ -150,13 +160,17 @@ class Context:
 
     def inner_tensors(
         self, inputs: Inputs, *, signature: str | None = None, checked: bool = False
-    ) -> list[InnerTensor]:
+    ) -> "list[InnerTensor]":
         """Run the same schedule from a fresh state, and return every node's results in order."""
+        from qcompiler.running.runner import RunOptions
+
         _, arrays, probe = self.probe(inputs, signature)
         return probe.read(arrays, RunOptions(_CORES, checked))
 
-    def probe(self, inputs: Inputs, signature: str | None) -> tuple[Graph, list[Array], Probe]:
+    def probe(self, inputs: Inputs, signature: str | None) -> tuple[Graph, list[Array], "Probe"]:
         """For `verify`: a signature's graph, its inputs in order, and a reader of its tensors."""
+        from qcompiler.running.inner import Probe
+
         graph, arrays = self._arranged(inputs, signature)
         return graph, arrays, Probe(self._blob, self._registry, graph, self._instruction_set)
 
@@ -193,6 +207,8 @@ def load(
     `instruction_set` is amx, avx512vnni, avx512, avx2, portable or numpy; by default, the best.
     """
     if instruction_set is not None:
+        from qcompiler.runtime.executor import choose_instruction_set
+
         choose_instruction_set(instruction_set)
     op_packages = listed(op_packages)
     opened, registry = read_blob(blob), registry_of(op_packages)

@@ -9,7 +9,7 @@ from qcompiler.passes.htp.placement.steps import COPY_OP, Step
 from qcompiler.passes.htp.placement.tiles import Tile, early_evictions, tiles_of
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, COPY, SHAPE, VIEW, Value
-from qcompiler.passes.qhpi.kernels.views import origin_of, pieces_of
+from qcompiler.passes.qhpi.kernels.views import origin_of
 from qcompiler.qhpi import Array
 from qcompiler.runtime.program import (
     TCM_PAGE_BYTES,
@@ -38,7 +38,8 @@ class _Placer:
         self._tiles = tiles_of(steps)
         self._constants: list[Array] = []
         self._evictions: Collection[tuple[Value, int]] = ()
-        if headroom and any(early_evictions(steps, self._page_count)):
+        may_overflow = sum(tile.pages for tile in self._tiles.values()) > self._page_count
+        if headroom and may_overflow and any(early_evictions(steps, self._page_count)):
             self._evictions = set(early_evictions(steps, int(self._page_count * (1 - headroom))))
 
     def run(self) -> Placed:
@@ -151,8 +152,11 @@ class _Placer:
         builder.add_task(task, sources, targets)
 
     def _view(self, value: Value) -> View:
-        pieces = () if value.op.kind == SHAPE else pieces_of(value)
-        placed = [Piece(_buffer(self._tiles[tile]), origin_of(box)) for tile, box in pieces]
+        if value.op.kind in (VIEW, SHAPE):
+            pieces = zip(value.op.operands, value.op.detail or (), strict=True)
+            placed = [Piece(_buffer(self._tiles[tile]), origin_of(box)) for tile, box in pieces]
+        else:
+            placed = [Piece(_buffer(self._tiles[value]), (0,) * len(value.shape))]
         return View(self._builder.format(value), tuple(placed))
 
 

@@ -1,6 +1,7 @@
 """Calling package code: handles are live only inside, and every failure names its place."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from qcompiler.errors import Error, PackageError
@@ -18,7 +19,7 @@ def call(
 ) -> Result:
     """Call a callback of `node`, or of the op `owner`. An exception keeps its traceback."""
     graph = node.graph
-    graph.callback = Callback((owner or node.kind).partition("::")[0], stage, stage in _BUILDERS)
+    graph.callback = _callback(owner or node.kind, stage)
     graph.sources = node.sources
     markers = len(graph.errors)
     try:
@@ -32,12 +33,17 @@ def call(
         graph.callback = None
 
 
+@lru_cache(maxsize=1 << 10)
+def _callback(op: str, stage: str) -> Callback:
+    return Callback(op.partition("::")[0], stage, stage in _BUILDERS)
+
+
 def build(
     node: Node, stage: str, function: Callable[..., Any], *arguments: Any, owner: str = ""
 ) -> list[Value]:
     """Call a callback that builds a subgraph, and return that subgraph's results."""
     built = call(node, stage, function, node, *arguments, owner=owner)
-    if not isinstance(built, Node | Value):
+    if not isinstance(built, (Node, Value)):
         raise failure(node, stage, f"it must return an op or a tensor, not {built!r}", owner)
     root = built if isinstance(built, Node) else built.op
     if root.graph is not node.graph:

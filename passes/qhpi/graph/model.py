@@ -145,7 +145,7 @@ class Graph:
         """Forget what the IR would not keep, so that the next pass need not go through it."""
         nodes = self.nodes()
         self.ops = [node for node in nodes if node.is_package_op]
-        self.known_values, self.memo = {}, {}
+        self.known_values = {}
         for value in (*self.inputs, *(node.results[0] for node in nodes if node.kind == CONSTANT)):
             value.regions = ()
 

@@ -126,7 +126,7 @@ class Node:
         self.graph = graph
         self.kind = kind
         self.operands = list(operands)
-        self.results = [Value(self, *numbered) for numbered in enumerate(definitions)]
+        self.results = [Value(self, at, own) for at, own in enumerate(definitions)]
         self.detail = detail
         self.sources = sources
         self.prefers: int | None = None

@@ -16,8 +16,9 @@ from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Origins, Value
 from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.kernels.matching import (
     Candidate,
-    matches,
+    candidates,
     no_kernel_error,
+    passes_predicate,
     takes_any_layout,
 )
 from qcompiler.qhpi import AnyLayout
@@ -106,9 +107,11 @@ def _options(graph: Graph) -> dict[Node, list[Candidate]]:
     options, unmatched = {}, []
     for op in graph.ops:
         found: dict[tuple[AnyLayout, ...], Candidate] = {}
-        for candidate in matches(op):
-            if next(iter(found.values()), candidate).kernel.resources == candidate.kernel.resources:
-                found.setdefault(candidate.layouts, candidate)
+        unit = None
+        for candidate in candidates(op):
+            is_new = unit in (None, candidate.kernel.resources) and candidate.layouts not in found
+            if is_new and passes_predicate(op, candidate):
+                found[candidate.layouts], unit = candidate, candidate.kernel.resources
         if found:
             options[op] = list(found.values())
         elif not (op.info.build_tile or op.info.late_rewrite):

@@ -1,5 +1,6 @@
 """Which kernels accept an op: by signature and predicate, and never by cost."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -30,23 +31,25 @@ class Candidate(NamedTuple):
 def candidates(op: Node) -> list[Candidate]:
     """Return the kernels that the signatures allow, those with the preferred layouts first."""
     forms = [
-        (v.definition.type, len(v.shape), max(v.shape, default=1) == 1, v.op.kind == CONSTANT)
+        (v.definition.type, len(v.shape), math.prod(v.shape) == 1, v.op.kind == CONSTANT)
         for v in op.operands + op.results
     ]
-    key = (op.kind, op.prefers, len(op.results), *forms)
-    found: list[Candidate] | None = op.graph.memo.get(key)
-    if found is None:
+    key = (op.kind, len(op.results), *forms)
+    if (orders := op.graph.memo.get(key)) is None:
         kernels = enumerate(op.info.kernels)
         found = [_candidate(op, at, kernel) for at, kernel in kernels if not _mismatch(op, kernel)]
+        orders = op.graph.memo[key] = {None: found}
+    if op.prefers not in orders:
+        found = orders[op.prefers] = list(orders[None])
         for preferred in [c for c in found if c.position == op.prefers]:
             found.sort(key=lambda candidate: candidate.layouts != preferred.layouts)
-        op.graph.memo[key] = found
-    return found
+    ordered: list[Candidate] = orders[op.prefers]
+    return ordered
 
 
 def matches(op: Node) -> Iterator[Candidate]:
     """Yield the candidates that their predicates allow too."""
-    return (candidate for candidate in candidates(op) if _passes_predicate(op, candidate))
+    return (candidate for candidate in candidates(op) if passes_predicate(op, candidate))
 
 
 def no_kernel_error(ops: Sequence[Node]) -> NoKernelError:
@@ -75,7 +78,7 @@ def memory_for(value: Value, signature: Signature, layout: AnyLayout, settings: 
 def _mismatch(op: Node, kernel: Kernel) -> str | None:
     if kernel.resources == Resource.HMX and not op.machine.has_hmx:
         return "the machine has no HMX"
-    outputs, inputs = ([v.definition for v in side] for side in (op.results, op.operands))
+    outputs, inputs = [v.definition for v in op.results], [v.definition for v in op.operands]
     problem = kernel.mismatch(outputs, inputs)
     return problem or (_beyond_hmx(op, kernel) if kernel.resources == Resource.HMX else None)
 
@@ -114,10 +117,10 @@ def _for_hmx(signature: Signature) -> Signature:
 
 
 def _layouts(signatures: Sequence[Signature], values: Sequence[Value]) -> tuple[AnyLayout, ...]:
-    return tuple(s.layout_for(v.definition) for s, v in zip(signatures, values, strict=True))
+    return tuple([s.layout_for(v.definition) for s, v in zip(signatures, values, strict=True)])
 
 
-def _passes_predicate(op: Node, candidate: Candidate) -> bool:
+def passes_predicate(op: Node, candidate: Candidate) -> bool:
     if candidate.kernel.predicate is None:
         return True
     settings = op.graph.settings

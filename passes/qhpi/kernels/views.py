@@ -29,6 +29,8 @@ def padding_of(value: Value) -> Shape | None:
 
 
 def is_readable_in_place(value: Value, signature: Signature, layout: AnyLayout) -> bool:
+    if value.op.kind != VIEW:
+        return value.layout == layout and value.op.kind != CONSTANT
     pieces = pieces_of(value)
     if any(tile.layout != layout or tile.op.kind == CONSTANT for tile, _ in pieces):
         return False

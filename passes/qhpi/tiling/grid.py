@@ -23,6 +23,8 @@ class TileGrid(NamedTuple):
     @classmethod
     def of(cls, parts: dict[Shape, Value], counts: Shape) -> "TileGrid":
         first = (0,) * len(counts)
+        if len(parts) == 1:
+            return cls([[0, size] for size in parts[first].shape], parts)
         sizes = (
             [parts[(*first[:dim], at, *first[dim + 1 :])].shape[dim] for at in range(count)]
             for dim, count in enumerate(counts)
@@ -97,6 +99,11 @@ class Resolver:
         """Return a value as one whole tile, or as a view. Equal views are the same object."""
         if value.op.kind in (CONSTANT, SHAPE):
             return value
+        if (tile_grid := self.grids.get(value)) and len(tile_grid.parts) == 1:
+            (only,) = tile_grid.parts.values()
+            is_tile = only.op.is_package_op and only not in self.grids
+            if is_tile and only.definition == value.definition:
+                return only
         tiles, boxes = zip(*self.pieces(value), strict=True)
         if len(tiles) == 1 and tiles[0].definition == value.definition:
             return tiles[0]  # type: ignore[no-any-return]

@@ -27,21 +27,26 @@ def choose_groups(graph: Graph, tilings: dict[Node, Tiling], room: float) -> lis
     live = list(accumulate(changes))
     """Before each op, the bytes that earlier ops have made for later ones."""
 
+    chained = [False, *(is_by_channels(list(pair), tilings) for pair in pairwise(ops))]
+    passes_of = [plan.whole.outputs / max(plan.stripe.outputs, 1) for plan in plans]
+    tile_bytes = [plan.tile.total for plan in plans]
+
     best, starts = [0.0], [0]
     for end in range(1, len(ops) + 1):
-        options, weights, stripes, passes = [], 0, 0.0, 1.0
+        options, weights, stripes, passes, tiles, by_channels = [], 0, 0.0, 1.0, 0, True
         for start in reversed(range(max(end - _LONGEST_GROUP, 0), end)):
             plan = plans[start]
             weights += plan.whole.constants
             stripes += windows[start] if last_uses[start] < end else plan.stripe.outputs
-            passes = max(passes, plan.whole.outputs / max(plan.stripe.outputs, 1))
-            working = weights + stripes
-            if is_by_channels(ops[start:end], tilings):
-                working = sum(each.tile.total for each in plans[start:end])
-            at_edges = max(live[start], live[end])
-            spilled = min(max(at_edges + working - capacity, 0), at_edges)
-            reloaded = max(working - capacity, 0) * passes
-            traffic = spilled * (live[start] + live[end]) / max(at_edges, 1) + 2 * reloaded
+            passes = passes_of[start] if passes_of[start] > passes else passes
+            tiles += tile_bytes[start]
+            working = tiles if by_channels else weights + stripes
+            by_channels = by_channels and chained[start]
+            at_edges, traffic = live[start] if live[start] > live[end] else live[end], 0.0
+            if at_edges + working > capacity:
+                spilled = min(at_edges + working - capacity, at_edges)
+                reloaded = max(working - capacity, 0) * passes
+                traffic = spilled * (live[start] + live[end]) / max(at_edges, 1) + 2 * reloaded
             options.append((best[start] + traffic + _PRICE_OF_ROOM * (at_edges + working), start))
             if working > 2 * capacity:
                 break
