@@ -13,8 +13,10 @@ Tensors are floats, or else QINT16 with no zero offset, with QINT8 matrices and 
 integers follow LiteRT's 8x8 to 16-bit kernel.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +25,8 @@ from qcompiler.ops.arithmetic.fixed_functions import inverse_root
 from qcompiler.ops.arithmetic.fixed_point import rounding_shift, scale_double, split_multiplier
 from qcompiler.ops.arithmetic.short_functions import logistic, tanh
 from qcompiler.ops.common import PARAMETER, in_tcm, require
-from qcompiler.ops.pixels import room, twin
+from qcompiler.ops.native import native_call
+from qcompiler.ops.pixels import room, vector_kernel
 from qcompiler.ops.streaming import with_streaming
 from qcompiler.qhpi import (
     NO_TILING,
@@ -31,10 +34,10 @@ from qcompiler.qhpi import (
     ElementType,
     Kernel,
     MemLoc,
+    NativeCall,
     Op,
     OpInfo,
     OpRef,
-    Resource,
     RuntimeHandle,
     Shape,
     Tensor,
@@ -49,6 +52,11 @@ _ACTIVATIONS: tuple[Callable[[Array], Array], ...] = (
     lambda x: np.clip(x, 0, 6),
     np.tanh,
 )
+_TYPES = {
+    ElementType.FLOAT16: (ElementType.FLOAT16, ElementType.FLOAT32),
+    ElementType.QINT16: (ElementType.QINT8, ElementType.INT32),
+}
+"""What the C kernels take: by the type of the state, that of the matrices and of the vectors."""
 
 
 class Settings(NamedTuple):
@@ -151,19 +159,23 @@ def _truncated(values: Array, divisor: int) -> Array:
     return np.asarray(np.sign(values) * (np.abs(values) // divisor))
 
 
+def _settings(tensor: Tensor) -> tuple[Settings, Array]:
+    numbers, count = tensor.read().ravel(), len(Settings._fields)
+    require(numbers.size >= count and numbers[0] in range(len(_ACTIVATIONS)), "an LSTM's settings")
+    return Settings(*numbers[:count].tolist()), numbers[count:].reshape(3, -1)
+
+
 def lstm_scan(result: Tensor, inputs: Sequence[Tensor]) -> Array:
     is_float = result.type.is_float
     gates, state, recurrent, vectors, _, *projection = (
         tensor.read_real()[0] if is_float else tensor.read()[0].astype(np.int64)
         for tensor in inputs
     )
-    numbers, count, width = inputs[4].read().ravel(), len(Settings._fields), recurrent.shape[2]
-    require(numbers.size >= count and numbers[0] in range(len(_ACTIVATIONS)), "an LSTM's settings")
+    width = recurrent.shape[2]
     output, cell = np.split(state[:, 0], [width], axis=1)
     gates = gates.reshape(*gates.shape[:2], -1, cell.shape[1])
     step = (_FloatCell if is_float else _IntegerCell)(
-        Settings(*numbers[:count].tolist()),
-        numbers[count:].reshape(3, -1),
+        *_settings(inputs[4]),
         recurrent[0],
         vectors.reshape(3, *gates.shape[2:]),
         [array[0] for array in projection],
@@ -173,6 +185,46 @@ def lstm_scan(result: Tensor, inputs: Sequence[Tensor]) -> Array:
         output, cell = step(gates[:, time], output, cell)
         states[:, time, :width], states[:, time, width:] = output, cell
     return states
+
+
+@cache
+def _tables(cell_bits: int) -> Array:
+    every = np.arange(-32768, 32768)
+    return np.array([logistic(every), tanh(every, 12), tanh(every, cell_bits)], np.int16)
+
+
+def _bind(
+    handle: RuntimeHandle, outputs: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> NativeCall | None:
+    (result,), (gates, state, recurrent, vectors, settings, *projection) = outputs, inputs
+    own, multipliers = _settings(settings)
+    tensors = [result, gates, state, recurrent, vectors, *projection]
+    matrix, vector = _TYPES.get(result.type, (None, None))
+    types = [*[result.type] * 3, matrix, vector, matrix, vector]
+    if own.has_norm or [tensor.type for tensor in tensors] != types[: len(tensors)]:
+        return None
+    (_, batch, steps, size), (*_, depth, width) = result.shape, recurrent.shape
+    cells = size - width
+    count = depth // max(cells, 1)
+    sizes = [(batch, steps, size), (batch, steps, count, cells), (batch, size)]
+    sizes += [(count, cells, width), (3, count, cells), (width, cells), (width,)]
+    fits = all(t.definition.size == math.prod(n) for t, n in zip(tensors, sizes, strict=False))
+    require(fits and count in (3, 4) and (projection or width == cells), "an LSTM's shapes differ")
+    integers: list[int | Array] = [0] * 5
+    if not result.type.is_float:
+        require(9 <= own.cell_bits <= 15 and multipliers.shape[1] == count, "an LSTM's settings")
+        reals = np.pad(multipliers[:2], [(0, 0), (0, 4 - count)])
+        reals = np.append(reals, [own.hidden_multiplier, own.projection_multiplier])
+        integers = [int(own.cell_bits), int(own.hidden_zero), int(own.output_zero)]
+        integers += [np.stack(split_multiplier(reals), 1), _tables(int(own.cell_bits))]
+    return native_call(
+        handle,
+        "recurrent",
+        f"lstm_{result.type.name.lower()}",
+        *[*(tensor.address for tensor in tensors), 0, 0][:7],
+        *(batch, steps, count, cells, width, int(own.activation)),
+        *(own.cell_clip, own.projection_clip, *integers),
+    )
 
 
 def _split(op: Op) -> Op | OpRef:
@@ -214,7 +266,7 @@ def _cost(handle: RuntimeHandle, inputs: Sequence[Tensor]) -> Work:
 def _kernel(has_projection: bool) -> Kernel:
     flat = in_tcm(ElementType.ANY)
     inputs = [*[flat] * 4, PARAMETER, *[flat, flat] * has_projection]
-    return Kernel(twin(lstm_scan), inputs, [flat], Resource.HVX, multithreaded=True, cost=_cost)
+    return vector_kernel(lstm_scan, inputs, flat, _cost, _bind)
 
 
 OPS = with_streaming(

@@ -47,7 +47,8 @@ def check_graph(seed):
     machine = {"htp_vtcm_size": megabytes, "htp_num_hvx_threads": threads}
     with htp(htp_precision="fp16", skip_node_ids=skipped, **machine) as npu:
         outputs = invoke(interpreter_with(model, npu), inputs)
-        if npu.summary.fallbacks != compiled.summary.fallbacks:  # The delegate takes fewer ops.
+        # The delegate takes fewer ops, and widens more weights.
+        if npu.summary.fallbacks != compiled.summary.fallbacks or npu.summary.widened:
             compiled = qc.compile(model, runtime="qnn-delegate", **options)
         assert npu.summary.fallbacks == compiled.summary.fallbacks
     expected = compiled.run(inputs, cpu_kernels="reference")
@@ -60,6 +61,8 @@ def _is_right(layer, reach):
     cancels has no signal left, so it is held to fp16's rounding of the largest values."""
     if layer.accumulated is None:
         return True
+    if layer.op == "BATCH_MATMUL" and layer.litert_fault:
+        return layer.accumulated.max_error <= 1
     if layer.type != "float32":
         return not layer.accumulated.differing
     return layer.isolated.snr_db >= LEAST_DECIBELS or layer.isolated.max_error <= reach / 1024

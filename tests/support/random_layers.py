@@ -3,6 +3,7 @@
 import numpy as np
 
 from tests.support.lstm import add_lstm
+from tests.support.narrow import narrow_constant
 from tests.support.norms import norm_composite
 from tests.support.random_graphs import BYTES, Value, changed, depth, fits
 from tests.support.random_ops import maker
@@ -89,6 +90,27 @@ def gather_points(g, x):
     if fits(shape := (count, *x.shape[terms:])):
         places = _computed_integers(g, g.arrays.integers(0, x.shape[:terms], (count, terms)))
         g.op("GATHER_ND", [x, places], x, shape)
+
+
+@maker(3)
+def weight_only(g, x):
+    shape = (*x.shape[:-1], depth(g))
+    if x.dtype == "float32" and fits(shape, x.shape[-1]):
+        size, seed = (shape[-1], x.shape[-1]), g.randint(0, 99)
+        narrow, _ = narrow_constant(
+            g.m, size, g.choice([4, 8]), zero_points=g.random() < 0.3, seed=seed
+        )
+        weights = Value(g.m.op("DEQUANTIZE", [narrow], g.m.tensor(size)), size, x.dtype, {}, 1)
+        g.op("FULLY_CONNECTED", [x, weights], x, shape, span=x.span, keep_num_dims=True)
+
+
+@maker(rank=[2, 3])
+def product_by_channel(g, x):
+    size = (x.shape[-1], depth(g) + 1)
+    if x.dtype in ("int8", "int16") and fits(shape := (*x.shape[:-1], size[1]), size[0]):
+        weights = Value(narrow_constant(g.m, size, 8, axis=1)[0], size, "int8", {}, 1)
+        g.op("BATCH_MATMUL", [x, weights], x, shape, span=x.span)
+        g.values.pop()  # LiteRT has no integers for it, so nothing exact can follow.
 
 
 @maker(rank=[2, 3])

@@ -18,6 +18,8 @@ def assert_keeps_state(model, **options):
         assert_same(context.run(inputs, checked=turn == 1), result.outputs, f"call {turn}")
     context.reset()
     assert_same(context.run(calls[0]), expected[0].outputs, "after a reset")
+    twin = qc.load(context.to_bytes(), instruction_set="numpy")
+    assert_same(twin.run(calls[0]), expected[0].outputs, "in NumPy")
     return context.summary
 
 
