@@ -24,7 +24,9 @@ types: .venv/installed
 	cd build/typed/qcompiler && ln -s ../../../qcompiler/* ../../../dialects ../../../passes ../../../runtime .
 	cd build/typed && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p qcompiler
 
+# pip compiles no bytecode for an editable install, and Python may be set not to write any.
 .venv/installed: pyproject.toml setup.py constraints.txt $(C_SOURCES)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m compileall -q qcompiler dialects passes runtime
 	touch $@
