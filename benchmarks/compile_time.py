@@ -1,77 +1,85 @@
-"""How long a compile takes and how much memory, beside other compilers and as models grow."""
+"""Prints the CPU time of compiles beside a peer's, as the table of docs/performance.md."""
 
+import argparse
 import gc
-import json
 import math
+import os
+import shlex
+import subprocess
 import sys
+import tempfile
 import tracemalloc
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from measure import best_of, mean, milliseconds, output_of, print_table, process, seconds
+from measure import best_of, host, mean, milliseconds, print_table
 
 import qcompiler as qc
 
-sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.models import ModelBuilder
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))
+from tests.support.models import ModelBuilder  # noqa: E402
 
-ROUNDS = 3
+THE_SET = [
+    *("mlperf_tiny_vww_int8", "mobilenet_v2_224_int8", "resnet50_int8", "mobilenetv3_fp32"),
+    *("resnet18_fp32", "resnet18_dyn8", "yolov8n_fp32", "yolov8n_w8a8"),
+    *("minilm_fp32", "minilm_w8a8", "minilm_dyn8", "dinov2s_fp32", "dinov2s_w8a8"),
+]
 MB = 1e6
+_SHARING = 10
+_ONE_AFTER_ANOTHER = """
+import sys, time, qcompiler
+for path in sys.argv[2:]:
+    qcompiler.compile(path).save(sys.argv[1])
+    print(time.process_time())
+"""
 
 
-def compile_command(path, scratch):
+def run(command, scratch):
+    """Return a command's output and CPU time. It has cached bytecode, as after an install."""
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    with (scratch / "log").open("w+") as log:
+        child = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=log)
+        output = child.stdout.read()
+        _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{(scratch / 'log').read_text()}")
+    return output, usage.ru_utime + usage.ru_stime
+
+
+def in_one_process(paths, scratch):
+    """Return each model's time, with its share of what the process takes to start and end."""
+    first = ROOT / "examples" / "shapes_int8.tflite"  # It is tiny, and has all imported.
+    command = [sys.executable, "-c", _ONE_AFTER_ANOTHER, scratch / "out.qctx", first, *paths]
+    output, total = run(command, scratch)
+    times = np.diff([*map(float, output.split())])
+    return times + (total - times.sum()) / _SHARING
+
+
+def beside_peer(paths, peer, rounds, scratch):
     program = Path(sys.executable).with_name("qcompiler")
-    return [program, "compile", path, "-o", scratch / "model.qctx"]
 
+    def in_turn(path):
+        commands = [
+            [word.format(model=path, output=scratch / "peer.out") for word in peer],
+            [program, "compile", path, "-o", scratch / "out.qctx"],
+        ]
+        return [run(command, scratch)[1] for command in commands]
 
-def beside(title, header, goal, paths, own, peer):
-    """Print a table of two compilers, which take turns. Each is a function from path to time."""
-    rows, ratios = [], []
-    for timer in filter(None, (own, peer)):  # Fills the caches of bytecode and of imports.
-        timer(paths[0])
-    for path in paths:
-        rounds = [[timer(path) for timer in filter(None, (own, peer))] for _ in range(ROUNDS)]
-        times = [min(each) for each in zip(*rounds, strict=True)]
-        rows.append([path.stem, *map(milliseconds, times)])
-        if peer:
-            ratios.append(times[0] / times[1])
-            rows[-1].append(f"{ratios[-1]:.2f}")
-    rows.append(["geometric mean", "", "", mean(ratios) if peer else "no peer was given"])
-    print_table(title, ["Model", *header, "Ratio"], [*rows, ["goal", "", "", goal]])
+    def one_round():
+        return np.column_stack([[*map(in_turn, paths)], in_one_process(paths, scratch)])
 
-
-def whole_process(paths, scratch, vela):
-    def own(path):
-        return process(compile_command(path, scratch), scratch).seconds
-
-    def peer(path):
-        flags = ["--accelerator-config", "ethos-u65-512", "--output-dir", scratch]
-        return process([*vela, path, *flags], scratch).seconds
-
-    header = ["`qcompiler compile`", "Vela"]
-    beside("Compiling, as a whole process", header, "≤ 0.7", paths, own, vela and peer)
-
-
-def warm(paths, scratch, qualcomm):
-    def peer(path):
-        return json.loads(output_of([*qualcomm, path], scratch).splitlines()[-1])["compile_s"]
-
-    header, own = ["`qc.compile`", "Qualcomm's"], partial(seconds, qc.compile)
-    beside("Compiling, in a warm process", header, "≤ 1", paths, own, qualcomm and peer)
-
-
-def large_models(paths, scratch):
-    """The first model is the measure of the others."""
-    rows, times = [], best_of(*(partial(qc.compile, path) for path in paths), budget=0)
-    for path, time in zip(paths, times, strict=True):
-        peak = process(compile_command(path, scratch), scratch).peak_bytes
-        limit = 300 * MB + 4 * path.stat().st_size
-        sizes = (f"{size / MB:.0f} MB" for size in (peak, limit))
-        rows.append([path.stem, milliseconds(time), f"{time / times[0]:.2f}", *sizes])
-    header = ["Model", "`qc.compile`", f"Over {paths[0].stem}", "Peak memory of the process"]
-    rows.append(["goal", "", "≤ 8", "under the limit"])
-    print_table("Compiling large models", [*header, "Limit: 300 MB + 4 x file"], rows)
+    in_turn(paths[0])  # It fills the cache of bytecode.
+    times = np.min([one_round() for _ in range(rounds)], axis=0)
+    ratios = times[:, 1:] / times[:, :1]
+    rows = [
+        [path.stem, *map(milliseconds, own), *(f"{ratio:.2f}" for ratio in of_peer)]
+        for path, own, of_peer in zip(paths, times, ratios, strict=True)
+    ]
+    header = ["Model", "Peer", "Process", "One of ten", "Process / peer", "One of ten / peer"]
+    print_table("Compiling", header, [*rows, ["geometric mean", "", "", "", *map(mean, ratios.T)]])
 
 
 def residual_network(layers, pixels, channels=64):
@@ -111,4 +119,30 @@ def growth(layers=40, pixels=160 * 160):
         for name, t, p in zip(sizes, times, peaks, strict=True)
     ]
     header = ["Residual network", "`qc.compile`", "Ratio", "Peak allocated", "Ratio"]
-    print_table("Compiling as a model grows", header, [*rows, ["goal", "", "≤ 12", "", "≤ 12"]])
+    print_table("Compiling as a model grows", header, rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="*", type=Path, help="where the .tflite files are")
+    parser.add_argument("--peer", type=shlex.split, help="its command, with {model} and {output}")
+    parser.add_argument("--models", nargs="+", default=THE_SET, help="file names, less .tflite")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--growth", action="store_true", help="time a model as it grows")
+    arguments = parser.parse_args()
+    if not (arguments.peer or arguments.growth):
+        parser.error("give --peer, --growth or both")
+    print(f"Host: {host()}\n")
+    if arguments.peer:
+        files = {p.stem: p for folder in arguments.folders for p in folder.glob("*.tflite")}
+        if missing := [name for name in arguments.models if name not in files]:
+            parser.error(f"the folders lack {', '.join(missing)}")
+        with tempfile.TemporaryDirectory() as scratch:
+            paths = [files[name] for name in arguments.models]
+            beside_peer(paths, arguments.peer, arguments.rounds, Path(scratch))
+    if arguments.growth:
+        growth()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,25 +1,24 @@
-"""Timing and tables, for `speed.py`."""
+"""Timing and tables, for the benchmarks."""
 
 import os
+import platform
+import re
 import statistics
-import subprocess
-import sys
 import time
-from typing import NamedTuple
+from importlib.metadata import version
+from pathlib import Path
 
-# A child starts with its parent's peak memory, so a small process stands in between.
-_LAUNCHER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+from qcompiler.runtime.executor import instruction_sets
 
 
-class Process(NamedTuple):
-    seconds: float
-    peak_bytes: int
+def host():
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    return (
+        f"{found[1] if found else platform.machine()}, {os.cpu_count()} cores, "
+        f"{instruction_sets()[0]} kernels, Python {platform.python_version()}, "
+        f"LiteRT {version('ai-edge-litert')}."
+    )
 
 
 def seconds(function, *arguments, **keywords):
@@ -34,21 +33,6 @@ def best_of(*functions, budget=2.0, rounds=3):
     while len(times) < rounds or time.perf_counter() < deadline:
         times.append([seconds(function) for function in functions])
     return [min(own) for own in zip(*times, strict=True)]
-
-
-def output_of(command, scratch):
-    """Run a command as its users would: with cached bytecode."""
-    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr}")
-    return done.stdout
-
-
-def process(command, scratch):
-    wall, peak = output_of([sys.executable, "-S", "-c", _LAUNCHER, *command], scratch).split()
-    return Process(float(wall), int(peak) * _RSS_UNIT)
 
 
 def milliseconds(time):
