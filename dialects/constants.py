@@ -15,13 +15,13 @@ import numpy as np
 import xxhash
 from xdsl.ir import Data
 from xdsl.irdl import irdl_attr_definition
-from xdsl.printer import Printer
 
 from qcompiler.errors import ModelError
 from qcompiler.qhpi import Array
 
 if TYPE_CHECKING:
     from xdsl.parser import AttrParser
+    from xdsl.printer import Printer
 
 WEIGHTS_FOLDER = "weights"
 """Beside an `.mlir` file, this folder has a `<key>.npy` for each large constant."""
@@ -77,14 +77,6 @@ class Constant:
         return hash(self.key)
 
 
-class WeightsPrinter(Printer):
-    """A printer that remembers the constants which it left out of the text."""
-
-    @cached_property
-    def weights(self) -> dict[str, Constant]:
-        return {}
-
-
 @irdl_attr_definition
 class ConstantAttr(Data[Constant]):
     name = "qhpi.data"
@@ -106,8 +98,7 @@ def print_constant(printer: Printer, constant: Constant) -> None:
         printer.print_string(f"{values.dtype}{list(values.shape)} = [{numbers}]")
     else:
         printer.print_string_literal(constant.key)
-        if isinstance(printer, WeightsPrinter):
-            printer.weights[constant.key] = constant
+        getattr(printer, "weights", {})[constant.key] = constant  # An `IRPrinter` keeps them.
 
 
 def parse_constant(parser: AttrParser) -> Constant:

@@ -11,19 +11,25 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import Builtin, ModuleOp, UnknownLoc
 from xdsl.ir import Operation
 from xdsl.parser import Parser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 from xdsl.utils.lexer import Token
 from xdsl.utils.mlir_lexer import MLIRLexer, MLIRToken, MLIRTokenKind
 
-from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant, WeightsPrinter
+from qcompiler.dialects.constants import WEIGHTS_FOLDER, Constant
 from qcompiler.errors import ModelError
 from qcompiler.files import make_folder, save, user_path, write_atomically
 from qcompiler.kinds import IR
 from qcompiler.universe import UNIVERSE
 
 
-class IRPrinter(WeightsPrinter):
+class IRPrinter(Printer):
     """Prints each location that is known, since the source nodes are in it."""
+
+    @cached_property
+    def weights(self) -> dict[str, Constant]:
+        """The constants that it has left out of the text."""
+        return {}
 
     def print_op(self, op: Operation) -> None:
         outer, self.print_debuginfo = self.print_debuginfo, not isinstance(op.location, UnknownLoc)

@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 
@@ -25,17 +25,18 @@ def _deferred(generate: Callable[..., Any], name: str, *source: Any, **scope: An
     xDSL's classes and ours have over a thousand. Few are ever called, and compiling them all takes
     longer than compiling a small model.
     """
-    generated = partial(generate, name, *source, **scope)
     if not (scope.get("globals") or {}).get("__name__", "").startswith(("xdsl.", "qcompiler.")):
-        return generated()
-    generated_once = cache(generated)
+        return generate(name, *source, **scope)
+    generated: Any = None
 
     def method(self: object, /, *arguments: Any, **keywords: Any) -> Any:
-        for owner in type(self).__mro__:
-            if vars(owner).get(name) is method:
-                generated_once().__qualname__ = method.__qualname__
-                setattr(owner, name, generated_once())
-        return generated_once()(self, *arguments, **keywords)
+        nonlocal generated
+        if generated is None:
+            generated = generate(name, *source, **scope)
+            generated.__qualname__ = method.__qualname__
+            for owner in (own for own in type(self).__mro__ if vars(own).get(name) is method):
+                setattr(owner, name, generated)
+        return generated(self, *arguments, **keywords)
 
     method.__name__ = name
     return method

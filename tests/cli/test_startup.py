@@ -1,8 +1,11 @@
 import dataclasses
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
+from qcompiler.cli.commands import compile
 from qcompiler.cli.startup import _deferred
 
 
@@ -36,3 +39,13 @@ def test_a_dataclass_with_deferred_methods_acts_as_any_other(monkeypatch, slots)
     with pytest.raises(TypeError, match=r"Point\.__init__"):
         Point()
     assert sorted(generated) == ["__eq__", "__hash__", "__init__", "__repr__", "__setattr__"]
+
+
+def test_a_terminal_is_told_the_pass_only_once_a_compile_is_long(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(compile, "time", SimpleNamespace(monotonic=iter([0, 1, 3]).__next__))
+    with compile._progress() as show:
+        show("tfl-fold")
+        assert not capsys.readouterr().err
+        show("qhpi-tile")
+    assert "compiling: qhpi-tile" in capsys.readouterr().err

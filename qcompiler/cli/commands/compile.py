@@ -4,8 +4,11 @@ import argparse
 import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
 from qcompiler.compiling.compiler import compile_with
@@ -62,12 +65,17 @@ def _progress() -> Iterator[Callable[[str], None] | None]:
     if not sys.stderr.isatty():
         yield None
         return
-    from tqdm import tqdm
+    start = time.monotonic()
+    with ExitStack() as stack:
 
-    with tqdm(bar_format="compiling, {elapsed}: {desc}", delay=2, leave=False, miniters=0) as bar:
+        @cache
+        def bar() -> Any:
+            from tqdm import tqdm  # It takes a tenth of a short compile to import.
+
+            return stack.enter_context(tqdm(bar_format="compiling: {desc}", leave=False))
 
         def show(stage: str) -> None:
-            bar.set_description_str(stage, refresh=False)
-            bar.update()
+            if time.monotonic() - start > 2:
+                bar().set_description_str(stage)
 
         yield show
