@@ -174,6 +174,15 @@ def _multiple(value: SSAValue, b: Edit) -> tuple[SSAValue, Array] | None:
 
 def _within_a_turn(positions: SSAValue, rates: Array, b: Edit) -> Any:
     """Return `positions * rates`, less the whole turns, in [-pi, pi)."""
+    shape = np.broadcast_shapes(shape_of(positions), rates.shape)
+    order = np.argsort(shape, kind="stable").tolist()  # Vectors lie along the last dimension.
+    positions = b.reshaped(
+        positions, (1,) * (len(shape) - len(shape_of(positions))) + shape_of(positions)
+    )
+    positions, rates = (
+        b.permuted(positions, order),
+        np.array(rates, ndmin=len(shape)).transpose(order),
+    )
 
     def steps(count: int) -> Array:
         turns = (rates * count / math.tau + 0.5) % 1 - 0.5
@@ -183,7 +192,8 @@ def _within_a_turn(positions: SSAValue, rates: Array, b: Edit) -> Any:
     high = b.div(b.sub(positions, low), _DIGIT)
     phase = b.add(b.mul(low, steps(1)), b.add(b.mul(high, steps(_DIGIT)), (_TURN + _DROPPED) // 2))
     centred = b.sub(b.div(b.floor_mod(phase, _TURN), _DROPPED), _TURN // _DROPPED // 2)
-    return b.mul(b.cast_to(centred, "FLOAT32"), math.tau * _DROPPED / _TURN)
+    angles = b.mul(b.cast_to(centred, "FLOAT32"), math.tau * _DROPPED / _TURN)
+    return b.permuted(angles, np.argsort(order).tolist())
 
 
 def _small_angle(value: SSAValue, b: Edit, found: dict[SSAValue, Any]) -> Any:
