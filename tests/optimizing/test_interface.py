@@ -118,6 +118,7 @@ def test_resource_variables_go_through_the_signature():
 def test_a_real_model_with_state_or_loops_is_taken_whole(name):
     result = qc.optimize(model_path(name), allow=["interface"])
     assert not faults(result.model) and result.proof.snr_db == np.inf
+    assert "wakeword" not in name or "plain-window" in [own.name for own in result.changes]
 
 
 def test_an_image_comes_and_goes_quantized_with_channels_last():
@@ -205,11 +206,34 @@ def test_a_loop_whose_count_is_an_input_stays():
     assert "WHILE" in ops_in(applied(loop(), chosen_repairs(())))
 
 
-def test_a_constant_condition_leaves_its_branch():
+def branching(second, is_known):
     m = ModelBuilder()
-    for op in ("TANH", "RELU"):
+    for op in ("TANH", second):
         branch = m.subgraph()
         branch.set_outputs(branch.op(op, [branch.input((4,))], branch.tensor((4,))))
-    operands = [m.constant(np.array(False)), m.input((4,))]
+    operands = [m.constant(np.array(False)) if is_known else m.input((1,), "bool"), m.input((4,))]
     y = m.op("IF", operands, m.tensor((4,)), then_subgraph_index=1, else_subgraph_index=2)
-    assert ops_in(qc.optimize(m.build(y)).model) == ["RELU"]
+    return m.build(y)
+
+
+def test_a_constant_condition_leaves_its_branch():
+    assert ops_in(qc.optimize(branching("RELU", is_known=True)).model) == ["RELU"]
+
+
+def test_both_branches_run_unless_one_may_fail():
+    repaired = qc.optimize(model := branching("RELU", is_known=False)).model
+    assert not faults(repaired)
+    for inputs in ([np.array([condition]), noise(4)] for condition in (True, False)):
+        assert_kept(outputs_of(repaired, inputs), outputs_of(model, inputs))
+    assert "IF" in ops_in(applied(branching("RSQRT", is_known=False), chosen_repairs(())))
+
+
+def test_a_compile_names_the_command_for_state_and_counted_loops():
+    def remedies(model):
+        summary = qc.compile(model).summary
+        return [own.remedy for own in (*summary.fallbacks, *summary.obstacles)]
+
+    for model in (lstm_model("float32"), model_path("wakeword_okay_nabu_int8")):
+        assert all("`qcompiler optimize --allow interface`" in own for own in remedies(model))
+    assert "`qcompiler optimize`" in remedies(loop(3))[0]
+    assert "optimize" not in remedies(loop())[0]

@@ -1,11 +1,12 @@
-"""Loops and branches whose course is known before the model runs."""
+"""Loops and branches as straight lines of nodes, which the NPU can take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from xdsl.context import Context
 from xdsl.ir import SSAValue
+from xdsl.traits import get_effects
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.ops import subgraph_named
@@ -20,6 +21,20 @@ from qcompiler.tflite.records import Tensor
 
 _MOST_NODES = 8192
 """That one loop may unroll into."""
+_MAY_FAIL = [
+    "GATHER",
+    "GATHER_ND",
+    "EMBEDDING_LOOKUP",
+    "SCATTER_ND",
+    "DIV",
+    "FLOOR_DIV",
+    "FLOOR_MOD",
+    "POW",
+    "RSQRT",
+    "SQRT",
+    "LOG",
+]
+"""LiteRT refuses some operands of these, which may be just what a condition rules out."""
 
 
 def _called(op: Any, symbol: str, arguments: Sequence[Tensor], b: Edit) -> View | None:
@@ -30,7 +45,10 @@ def _called(op: Any, symbol: str, arguments: Sequence[Tensor], b: Edit) -> View 
         tensor.shape, tensor.data, tensor.is_dynamic = given.shape, given.data, given.is_dynamic
     stored = {tensor: tensor.shape for tensor in view.subgraph.tensors}
     stored |= zip(view.subgraph.inputs, map(shape_of, callee.inputs), strict=True)
-    fold(view.subgraph, b.mender.registry)
+    try:
+        fold(view.subgraph, b.mender.registry)
+    except ModelError:  # LiteRT would fail in that call too.
+        return None
     for node in view.subgraph.nodes:
         is_as_stored = all(tensor.shape == stored[tensor] for tensor in node.present_inputs)
         is_sized = is_as_stored or lowering_for(node, b.mender.registry)
@@ -39,9 +57,13 @@ def _called(op: Any, symbol: str, arguments: Sequence[Tensor], b: Edit) -> View 
     return view
 
 
-def _calls(op: Any, b: Edit) -> list[View] | None:
+def _arguments(op: Any) -> list[Tensor]:
+    return [replace(tensor_of(own), data=tfl.values_of(own), packed=None) for own in op.inputs]
+
+
+def known_calls(op: Any, b: Edit) -> list[View] | None:
     """Return the calls that a WHILE or an IF makes, without those of a condition."""
-    values = [replace(tensor_of(own), data=tfl.values_of(own), packed=None) for own in op.inputs]
+    values = _arguments(op)
     if op.op == "IF":
         if values[0].data is None:
             return None
@@ -93,35 +115,70 @@ def _inlined(
     return [values[value] for value in call.op.outputs]
 
 
+def _substitute(op: Any, values: Sequence[SSAValue], first: int, b: Edit) -> None:
+    """Replace a call by the ops that were drafted from `first` on."""
+    mender, pairs = b.mender, zip(op.results, values, strict=True)
+    mender.replace({old: new for old, new in pairs if old.uses}, mender.drafted[first:], b)
+    if op.parent:
+        b.rewriter.erase(op)
+    for made in reversed(mender.drafted[first:]):
+        mender.erase_if_dead(made)
+    FoldPass().apply(Context(), mender.module)  # What follows may have a shape only now.
+
+
+def _control_flow(subgraph: Any, b: Edit) -> Iterator[Any]:
+    """Yield each WHILE and IF once, also those that come out of another."""
+    seen: set[object] = set()
+    while len(b.mender.drafted) < 4 * _MOST_NODES:
+        ops = (op for op in subgraph.block.ops if isinstance(op, tfl.WhileOp | tfl.IfOp))
+        if not (op := next((op for op in ops if op not in seen), None)):
+            return
+        seen.add(op)
+        yield op
+
+
 @repair(WHOLE_SUBGRAPH, "unroll loops whose count is fixed", when="first")
 def unroll_loops(subgraph: Any, b: Edit) -> Replacement:
     """WHILE(i < 3) -> its body three times; IF(constant) -> that branch"""
-    mender, tried, is_changed = b.mender, set(), False
-    while op := next(
-        (
-            op
-            for op in subgraph.block.ops
-            if isinstance(op, tfl.WhileOp | tfl.IfOp) and op not in tried
-        ),
-        None,
-    ):
-        tried.add(op)
-        try:
-            calls = _calls(op, b) if len(mender.drafted) < 4 * _MOST_NODES else None
-        except ModelError:  # LiteRT would fail in that call too.
-            calls = None
-        if calls is None:
-            continue
-        here, first, shared = b.at(op), len(mender.drafted), dict[Any, SSAValue]()
-        values = op.operands[op.op == "IF" :]
-        for call in calls:
-            values = _inlined(call, values, shared, here)
-        used = {old: new for old, new in zip(op.results, values, strict=True) if old.uses}
-        mender.replace(used, mender.drafted[first:], here)
-        if op.parent:
-            here.rewriter.erase(op)
-        for made in reversed(mender.drafted[first:]):
-            mender.erase_if_dead(made)
-        FoldPass().apply(Context(), mender.module)  # What follows may have a shape only now.
-        is_changed = True
+    is_changed = False
+    for op in _control_flow(subgraph, b):
+        if (calls := known_calls(op, b)) is not None:
+            here, first, shared = b.at(op), len(b.mender.drafted), dict[Any, SSAValue]()
+            values = op.operands[op.op == "IF" :]
+            for call in calls:
+                values = _inlined(call, values, shared, here)
+            _substitute(op, values, first, here)
+            is_changed = True
+    return is_changed
+
+
+def harmless_branches(op: Any, b: Edit) -> list[View] | None:
+    """Return the calls of an IF's two branches, if either may run whatever its condition is."""
+    if op.op != "IF" or get_effects(op) is None:
+        return None
+    branches = [_called(op, symbol, _arguments(op)[1:], b) for symbol in op.callees]
+    if not all(branches):
+        return None
+    first, second = (
+        [(t.type, t.shape, t.quantization) for t in own.subgraph.outputs] for own in branches if own
+    )
+    nodes = (node for own in branches if own for node in own.subgraph.nodes)
+    is_guarded = any(node.op in _MAY_FAIL or node.called_subgraphs for node in nodes)
+    return None if first != second or is_guarded else [*filter(None, branches)]
+
+
+@repair(WHOLE_SUBGRAPH, "run both branches of an IF, and select", when="first")
+def both_branches(subgraph: Any, b: Edit) -> Replacement:
+    """IF(condition, x) -> SELECT_V2(condition, one branch of x, the other)"""
+    is_changed = False
+    for op in _control_flow(subgraph, b):
+        if calls := harmless_branches(op, b):
+            here, first = b.at(op), len(b.mender.drafted)
+            results = [_inlined(call, op.operands[1:], {}, here) for call in calls]
+            condition = here.reshaped(op.operands[0], ())
+            pairs = zip(*results, strict=True)
+            _substitute(
+                op, [here.select_v2(condition, x, y, result=x.type) for x, y in pairs], first, here
+            )
+            is_changed = True
     return is_changed

@@ -154,21 +154,25 @@ _LAYERS = {"SVDF": _svdf, "RNN": _rnn, "UNIDIRECTIONAL_SEQUENCE_RNN": _rnn}
 _LAYERS |= {"LSTM": _lstm, "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm}
 
 
-def _unrolled(op: Any, b: Edit, is_quantized: bool) -> Replacement:
-    operands = [value for value in op.inputs[1:] if value]
+def can_unroll(op: Any, b: Edit) -> bool:
+    if op.op not in _LAYERS or len(op.results) > 1 or not b.mender.settings.floats:
+        return False
+    operands, shape = [value for value in op.inputs[1:] if value], shape_of(op.input)
     states = [value for value in operands if value.type.data.is_variable]
-    weights = [value for value in operands if value not in states]
-    if len(states) != 1 + ("LSTM" in op.op) or not all(own.has_one_use() for own in states):
-        return None
-    if len(op.results) > 1 or not all(isinstance(own.owner, tfl.ConstantOp) for own in weights):
-        return None
-    shape = shape_of(op.input)
     steps = shape[not op.options.get("time_major", True)] if len(shape) == 3 else 1
-    if op.fused_activation_function not in _ACTIVATIONS or not 0 < steps <= _MOST_STEPS:
-        return None
-    if is_quantized != any(element_of(own) != "FLOAT32" for own in weights):
-        return None
-    return _LAYERS[op.op](op, b) if b.mender.settings.floats else None
+    return (
+        len(states) == 1 + ("LSTM" in op.op)
+        and all(
+            own.has_one_use() if own in states else isinstance(own.owner, tfl.ConstantOp)
+            for own in operands
+        )
+        and op.fused_activation_function in _ACTIVATIONS
+        and 0 < steps <= _MOST_STEPS
+    )
+
+
+def _is_float(op: Any) -> bool:
+    return all(element_of(value) == "FLOAT32" for value in op.inputs if value)
 
 
 @repair(
@@ -176,7 +180,7 @@ def _unrolled(op: Any, b: Edit, is_quantized: bool) -> Replacement:
 )
 def unroll_layer(op: Any, b: Edit) -> Replacement:
     """A float LSTM, RNN or SVDF -> FULLY_CONNECTED, LOGISTIC, TANH and MUL for each step"""
-    return _unrolled(op, b, is_quantized=False)
+    return _LAYERS[op.op](op, b) if can_unroll(op, b) and _is_float(op) else None
 
 
 @repair(
@@ -188,4 +192,4 @@ def unroll_layer(op: Any, b: Edit) -> Replacement:
 )
 def unroll_quantized_layer(op: Any, b: Edit) -> Replacement:
     """An LSTM, RNN or SVDF with integer weights -> the same steps on the weights' real values"""
-    return _unrolled(op, b, is_quantized=True)
+    return _LAYERS[op.op](op, b) if can_unroll(op, b) and not _is_float(op) else None

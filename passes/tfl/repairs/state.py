@@ -12,8 +12,10 @@ from qcompiler.dialects import tfl
 from qcompiler.dialects.constants import Constant, ConstantAttr
 from qcompiler.dialects.tfl.ops import subgraph_named
 from qcompiler.dialects.tfl.view import subgraph_ops
+from qcompiler.passes.lowering.slices import strided_ranges
 from qcompiler.passes.tfl.fold import FoldPass
-from qcompiler.passes.tfl.repairs.edit import Edit, shape_of
+from qcompiler.passes.tfl.repairs.edit import Edit, made_by, shape_of
+from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.interface import State
 from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Replacement, repair
 from qcompiler.passes.tfl.rewriting import add_input, add_output
@@ -81,25 +83,33 @@ def _initial_values(callees: list[Any]) -> dict[Any, SSAValue] | None:
     )
 
 
-@repair(WHOLE_SUBGRAPH, "pass resource variables in and out", when="always", allow="interface")
-def variables_as_edges(subgraph: Any, b: Edit) -> Replacement:
-    """READ_VARIABLE(v) ... ASSIGN_VARIABLE(v, x) -> a new input ... x as a new output"""
+def movable_variables(subgraph: Any, b: Edit) -> tuple[list[Any], dict[Any, SSAValue]] | None:
+    """Return the nodes that handle variables, and their first values, if no others share them."""
     ops: list[Any] = [op for op in subgraph.block.ops if _key(op) or isinstance(op, tfl.CallOnceOp)]
     callees = [subgraph_named(op, op.callees[0]) for op in ops if isinstance(op, tfl.CallOnceOp)]
     if not any(map(_key, ops)) or (initial := _initial_values(callees)) is None:
-        return False
+        return None
     others = (own for own in subgraph_ops(b.mender.module) if own not in (subgraph, *callees))
     handles = [op.result for op in ops if op.op == "VAR_HANDLE"]
     is_shared = {*map(_key, ops)} & {_key(op) for own in others for op in own.walk()} - {None}
     if is_shared or not all(_key(use.operation) for own in handles for use in own.uses):
-        return False
+        return None
     shapes = {key: shape_of(value) for key, value in initial.items()}
     for op in ops:
         if op.op == "READ_VARIABLE" and _key(op) not in shapes:
-            return False
+            return None
         is_sized = op.op == "ASSIGN_VARIABLE" and not op.value.type.data.is_dynamic
         if is_sized and shapes.setdefault(_key(op), shape_of(op.value)) != shape_of(op.value):
-            return False
+            return None
+    return ops, initial
+
+
+@repair(WHOLE_SUBGRAPH, "pass resource variables in and out", when="always", allow="interface")
+def variables_as_edges(subgraph: Any, b: Edit) -> Replacement:
+    """READ_VARIABLE(v) ... ASSIGN_VARIABLE(v, x) -> a new input ... x as a new output"""
+    if not (found := movable_variables(subgraph, b)):
+        return False
+    ops, initial = found
     writes = Counter(_key(op) for op in ops if op.op == "ASSIGN_VARIABLE")
     current: dict[Any, SSAValue] = {}
     carried: dict[Any, Carried] = {}
@@ -108,9 +118,8 @@ def variables_as_edges(subgraph: Any, b: Edit) -> Replacement:
         if op.op == "ASSIGN_VARIABLE":
             current[key] = op.value
         elif op.op == "READ_VARIABLE":
-            kind = tfl.TensorType.of(
-                op.result.type.element, shapes[key], op.result.type.quantization
-            )
+            shape = shape_of(initial.get(key) or current[key])
+            kind = tfl.TensorType.of(op.result.type.element, shape, op.result.type.quantization)
             if key not in current and writes[key]:
                 carried[key] = Carried(subgraph, kind, b, tfl.values_of(initial[key]))
                 current[key] = carried[key].value
@@ -123,3 +132,13 @@ def variables_as_edges(subgraph: Any, b: Edit) -> Replacement:
         b.rewriter.erase(op)
     FoldPass().apply(Context(), b.mender.module)
     return True
+
+
+@repair("STRIDED_SLICE", "slide a window of state with a plain SLICE", when="tidy")
+def plain_window(op: Any, b: Edit) -> Replacement:
+    """STRIDED_SLICE(CONCATENATION(state, x)) of bytes -> SLICE. Qualcomm's compiler fails on it."""
+    is_known = all(tfl.values_of(value) is not None for value in op.inputs[1:])
+    if not is_known or op.result.type.dtype.itemsize > 1 or not made_by(op.input, "CONCATENATION"):
+        return None
+    ranges, _ = strided_ranges(node_of(op, folded=True), shape_of(op.input))
+    return b.sliced(op.input, ranges) if all(own.step == 1 for own in ranges) else None

@@ -9,13 +9,16 @@ from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from qcompiler.dialects import tfl
-from qcompiler.dialects.tfl.view import View
+from qcompiler.dialects.tfl.view import View, positions_of
 from qcompiler.passes.tfl.judge import note_obstacles, obstacles_of
 from qcompiler.passes.tfl.plugin.rules import RULES
-from qcompiler.passes.tfl.repairs.edit import element_of, shape_of
+from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.hints import with_hint
+from qcompiler.passes.tfl.repairs.loops import harmless_branches, known_calls
 from qcompiler.passes.tfl.repairs.mender import Mender, chosen_repairs
+from qcompiler.passes.tfl.repairs.recurrent import can_unroll
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, WHOLE_SUBGRAPH
+from qcompiler.passes.tfl.repairs.state import movable_variables
 from qcompiler.runtime.manifest import Obstacle
 
 _PLUGINS_RULES = {rule.name for rule in RULES}
@@ -34,6 +37,10 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
     for allow in (None, *ALLOWANCES):
         left = [op for op in waiting if op not in allowances]
         allowances = dict.fromkeys(_repaired(mender, left, allow), allow) | allowances
+    allowances |= _with_state_or_loops(mender, views)
+    starts = (op for op in allowances if op.op == "CALL_ONCE")
+    initializers = {positions_of(module)[op.callees[0]] for op in starts}
+    stateful = [op for op in ops.values() if any(map(_is_variable, op.operands))]
     for op in waiting:
         if op in allowances and op.refusal and _is_refused(op):
             op.refusal = op.refusal | {"remedy": with_hint(op.refusal["remedy"], allowances[op])}
@@ -43,11 +50,34 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
         is_folded = obstacle.rule == "constant-partition" and op and "folded" in op.properties
         if obstacle.rule in _ALWAYS_REPAIRED or is_folded:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, None))
+        if obstacle.rule == "variable-tensor" and stateful and {*stateful} <= allowances.keys():
+            return replace(obstacle, remedy=with_hint(obstacle.remedy, "interface"))
+        if obstacle.subgraph in initializers:
+            return replace(obstacle, remedy=with_hint(obstacle.remedy, "interface"))
         if op in allowances:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, allowances[op]))
         return obstacle
 
     note_obstacles(module, [*map(hinted, obstacles)])
+
+
+def _with_state_or_loops(mender: Mender, views: Sequence[View]) -> dict[Any, str | None]:
+    """Their repairs cannot be undone, so these are only asked whether they would apply."""
+    found: dict[Any, str | None] = {}
+    for view in (view for view in views if view.ops):
+        b = Edit(mender, PatternRewriter(view.ops[0]), view.ops[0])
+        variables, _ = movable_variables(view.op, b) or ([], {})
+        layers = (op for op in view.ops if can_unroll(op, b))
+        found |= dict.fromkeys([*variables, *layers], "interface")
+        calls = (op for op in view.ops if op.op in ("WHILE", "IF"))
+        found |= {
+            op: None for op in calls if known_calls(op, b) is not None or harmless_branches(op, b)
+        }
+    return found
+
+
+def _is_variable(value: SSAValue) -> bool:
+    return isinstance(value.type, tfl.TensorType) and value.type.data.is_variable
 
 
 def _is_refused(op: tfl.NodeOp) -> bool:
