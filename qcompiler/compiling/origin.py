@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
 
     from qcompiler.report.analysis import Analysis
-    from qcompiler.report.origin import Remedy
+    from qcompiler.report.origin import Remedy, Repairs
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class SourceModel:
         return remedies(self, analysis, thorough)
 
     @cached_property
-    def repairs(self) -> list["Remedy"]:
+    def repairs(self) -> "Repairs":
         """What `optimize` would do is the same for every signature, and slow to find."""
-        from qcompiler.compiling.remedies import repair_remedies
+        from qcompiler.compiling.remedies import repairs_of
 
-        return list(repair_remedies(self))
+        return repairs_of(self)
 
     def recompile(
         self, watch: Callable[[str, Any], None] | None = None, **changes: Any

@@ -1,7 +1,6 @@
 """The changes that a report tries: other options, repairs, and the model in 8 bits."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,7 +15,8 @@ from qcompiler.errors import Error
 from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES
 from qcompiler.report.analysis import Analysis
-from qcompiler.report.origin import Remedy
+from qcompiler.report.origin import Remedy, Repairs
+from qcompiler.report.text import size
 from qcompiler.runtime.manifest import Manifest
 from qcompiler.tflite.reader import ModelSource, map_model, read_model
 from qcompiler.tflite.writer import write_model
@@ -58,7 +58,7 @@ def remedies(model: "SourceModel", analysis: Analysis, thorough: bool) -> Iterat
         build = partial(model.recompile, optimization=level)
         yield Remedy("option", title, f"optimization={level!r}", build, "optimization")
     if thorough:
-        yield from model.repairs
+        yield from model.repairs.remedies
         yield Remedy(
             "quantize",
             "The model would be faster in 8 bits",
@@ -73,34 +73,41 @@ def _file(model: "SourceModel") -> ModelSource:
     return export_tflite(model.source) if isinstance(model.source, ModuleOp) else model.source
 
 
-def repair_remedies(model: "SourceModel") -> Iterator[Remedy]:
-    """Yield what `optimize` would write, with more and more allowed, short of its proof."""
+def repairs_of(model: "SourceModel") -> Repairs:
     options = model.options
     if options.skip_ops or options.skip_nodes or options.max_partitions or options.passes:
-        return  # The command takes none of these, so it would not give what was tried.
-    with suppress(Error):
-        if len(map_model(file := _file(model))) > _MOST_BYTES_TO_REPAIR:
-            return
-        plain = replace(options, dump_ir=None, strict=False)
-        search, allowed = Search(file, model.name, plain, model.registry), list[str]()
-        for more in (None, *ALLOWANCES):
-            allow = [*allowed, more] if more else []
-            repairs = chosen_repairs(allow)
-            if not any(own.allow == more for own in search.apply(repairs, ()).repairs):
-                continue
-            if (found := search.best(repairs, {})) is search.source:
-                continue
-            allowed, flag = allow, f" --allow {','.join(allow)}" * bool(allow)
-            names = ", ".join(own.name for own in found.repairs)
-            yield Remedy(
-                "optimize",
-                f"Repairs{f' under{flag}' * bool(flag)} make the model faster",
-                f"qcompiler optimize{flag}",
-                partial(getattr, found, "manifest"),
-                "optimize",
-                f"It applies {names}, and leaves out any that fails its proof.",
-                keeps_nodes=False,
-            )
+        return Repairs([], "it takes no skip_ops, skip_nodes, max_partitions or passes")
+    try:
+        if len(map_model(_file(model))) > _MOST_BYTES_TO_REPAIR:
+            return Repairs([], f"the model is over {size(_MOST_BYTES_TO_REPAIR)}")
+        return Repairs(list(_repairs(model)))
+    except Error as error:
+        return Repairs([], str(error))
+
+
+def _repairs(model: "SourceModel") -> Iterator[Remedy]:
+    """Yield what `optimize` would write, with more and more allowed, short of its proof."""
+    plain = replace(model.options, dump_ir=None, strict=False)
+    search, allowed = Search(_file(model), model.name, plain, model.registry), list[str]()
+    for more in (None, *ALLOWANCES):
+        allow = [*allowed, more] if more else []
+        repairs = chosen_repairs(allow)
+        if not any(own.allow == more for own in search.apply(repairs, ()).repairs):
+            continue
+        if (found := search.best(repairs, {})) is search.source:
+            continue
+        allowed, flag = allow, f" --allow {','.join(allow)}" * bool(allow)
+        names = ", ".join(own.name for own in found.repairs)
+        yield Remedy(
+            "optimize",
+            f"Repairs{f' under{flag}' * bool(flag)} make the model faster",
+            f"qcompiler optimize{flag}",
+            partial(getattr, found, "manifest"),
+            "optimize",
+            f"It applies {names}, and leaves out any that fails its proof.",
+            keeps_nodes=False,
+            repairs={own.name: own.summary for own in found.repairs},
+        )
 
 
 def _quantized(model: "SourceModel", before: Manifest) -> Manifest | None:

@@ -8,7 +8,7 @@ from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import MIN_SNR_DB, Proof
 from qcompiler.optimizing.result import Change, Optimization
 from qcompiler.report.figures import Figures
-from qcompiler.report.text import counted, duration, printable, runtime_text, size, table
+from qcompiler.report.text import counted, duration, printable, rate_text, runtime_text, size, table
 
 _MOST_LISTED = 3
 
@@ -72,6 +72,9 @@ def _figures(result: Optimization) -> Iterator[Sequence[str]]:
         prefix = f"{key or 'main'}: " * (len(result.signatures) > 1)
         names = (prefix + name for name in ("partitions", "nodes on the CPU", "predicted latency"))
         yield from zip(names, *map(_column, sides[:count]), strict=True)
+        rows = [own.signatures.get(key or "") for own in sides[:count]]
+        if all(rates := [row and rate_text(row) for row in rows]):
+            yield f"{prefix}speed", *map(str, rates)
     yield "size", *map(size, (result.size_before, result.size_after)[:count])
 
 

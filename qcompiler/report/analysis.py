@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from qcompiler.qhpi.layouts import stored_bytes
 from qcompiler.report.figures import Figures, tensor_bytes
+from qcompiler.report.names import short_names
 from qcompiler.report.records import Records
 from qcompiler.runtime.manifest import Manifest, NodeInfo, Partition, find_signature
 from qcompiler.runtime.program import Launch, Memory, Note, Program, Purpose, Transfer, Unit
@@ -31,8 +32,9 @@ KINDS = {
 }
 _LANES, _INPUTS_WITHOUT_RESIDUAL = 32, 9
 _SHOWN = (
-    *("node", "op", "runs_on", "cycles", "compute_cycles", "dma_cycles", "layout_cycles"),
-    *("waiting_cycles", "macs", "hmx_padding_share", "ddr_bytes", "spill_bytes", "name"),
+    *("node", "layer", "op", "shape", "runs_on", "cycles", "fallback", "compute_cycles"),
+    *("dma_cycles", "layout_cycles", "waiting_cycles", "macs", "hmx_padding_share"),
+    *("ddr_bytes", "spill_bytes"),
 )
 
 
@@ -231,6 +233,11 @@ class Analysis:
                 notes[note.node].append(note)
         return dict(notes)
 
+    @cached_property
+    def layers(self) -> list[str]:
+        """Each node's name, in short."""
+        return short_names([node.name for node in self.graph.nodes])
+
     def runs_on(self, node: NodeInfo) -> str:
         """Name the units that compute a node."""
         cost = self.costs[node.index]
@@ -253,6 +260,7 @@ class Analysis:
             "node": node.index,
             "op": node.op,
             "name": node.name,
+            "layer": self.layers[node.index],
             "shape": self.shape_of(node),
             "partition": node.partition,
             "runs_on": self.runs_on(node),

@@ -17,7 +17,10 @@ except ImportError as error:
 Figure = Any
 
 BLUE, TEAL, PURPLE, RED, AMBER = "#3b6fd4", "#1a9e8a", "#9a62d6", "#e0503c", "#eda62b"
-WINE, INK, GREY = "#8c2f4b", "#1c2330", "#667085"
+WINE, INK, GREY = "#b0456a", "#6f7c93", "#667085"
+"""Shapes keep their colours in the dark theme. page.css gives text and lines new ones."""
+_MOST_ZOOM = 20_000
+"""Beyond it, the ends of a long task lie too far off the screen to be drawn exactly."""
 
 
 def serialized(figures: dict[str, Figure]) -> dict[str, Any]:
@@ -39,15 +42,16 @@ def source_of(analysis: Analysis, keys: Sequence[str], rows: list[tuple[Any, ...
     return models.ColumnDataSource(columns)
 
 
-def paint(colour: str) -> dict[str, Any]:
+def paint(colour: str, alpha: float | str = 0.85) -> dict[str, Any]:
     """A marked node's shapes get a thicker outline, so that the thinnest can be seen."""
     return {
         "fill_color": colour,
-        "fill_alpha": 0.85,
+        "fill_alpha": alpha,
         "line_color": colour,
+        "line_alpha": alpha,
         "line_width": 0.3,
         "selection_fill_color": colour,
-        "selection_fill_alpha": 1,
+        "selection_fill_alpha": alpha,
         "selection_line_color": colour,
         "selection_line_width": 1.5,
         "nonselection_fill_alpha": 0.25,
@@ -66,6 +70,7 @@ def blank(height: int, **settings: Any) -> Figure:
         **settings,
     )
     figure.toolbar.logo = None
+    figure.js_on_event("reset", models.CustomJS(code="window.markAgain?.()"))
     figure.grid.grid_line_color = "#eef1f5"
     for axis in figure.axis:
         axis.update(
@@ -84,7 +89,7 @@ def over_time(analysis: Analysis, height: int, **settings: Any) -> Figure:
     end = sum(part.microseconds(part.length) for part in analysis.parts) or 1
     figure = blank(
         height,
-        x_range=models.Range1d(0, end, bounds=(0, end), name="time"),
+        x_range=models.Range1d(0, end, bounds=(0, end), min_interval=end / _MOST_ZOOM, name="time"),
         x_axis_label="time in the schedule (µs)",
         tools="xbox_zoom,xpan,xwheel_zoom,reset",
         active_drag="xbox_zoom",
@@ -97,6 +102,12 @@ def over_time(analysis: Analysis, height: int, **settings: Any) -> Figure:
             models.Span(location=at, dimension="height", line_color=GREY, line_dash="dashed")
         )
     return figure
+
+
+def boxes(figure: Figure, source: Any, kind: str, height: float | str, **looks: Any) -> None:
+    """Bokeh's bars and quads are clamped to the frame, where those outside it leave slivers."""
+    sides = {"x": "middle", "width": "length", "y": "y", "height": height}
+    figure.rect(source=source, legend_label=kind, **sides, **looks)
 
 
 def finish(figure: Figure) -> Figure:
@@ -116,6 +127,9 @@ def finish(figure: Figure) -> Figure:
         click_policy="hide",
         location="left",
         border_line_color=None,
+        background_fill_color=None,
+        inactive_fill_color="#8590a3",
+        inactive_fill_alpha=0.3,
         label_text_color=GREY,
         label_text_font_size="12px",
         glyph_height=14,

@@ -11,7 +11,7 @@ from qcompiler.runtime.program import Purpose, Transfer, Unit
 
 _NOTABLE_PADDING = 0.2
 _OVERFLOW = (Purpose.SPILL, Purpose.FILL, Purpose.RELOAD)
-_MOVES = ("TRANSPOSE", "RESHAPE", "STRIDED_SLICE", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "TILE")
+MOVES = ("TRANSPOSE", "RESHAPE", "STRIDED_SLICE", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "TILE")
 
 _Weight = Callable[[Part, Task], float]
 """The share of a task that is due to a cause."""
@@ -150,7 +150,7 @@ def _kernels(analysis: Analysis) -> Iterator[Cause]:
             detail += f"Narrow them, or shrink their inputs: they have {_large(macs)} products."
             if analysis.summary.backend == "htp" and "HMX" not in launches:
                 detail += " None uses the matrix unit, and a node's story says why."
-        elif op in _MOVES:
+        elif op in MOVES:
             detail += "They only move data: keep one order of dimensions for longer."
         else:
             detail += "Their time grows with their tensors: use fewer, or on smaller ones."

@@ -92,6 +92,7 @@ def _blank(rows: _Rows, x_label: str, y_label: str) -> Figure:
         models.HoverTool(renderers=[], tooltips="<b>@model</b><br>@what", visible=False)
     )
     style = {"border_line_color": None, "label_text_color": canvas.GREY, "click_policy": "hide"}
+    style["background_fill_color"] = None
     figure.add_layout(models.Legend(label_text_font_size="12px", location="top", **style), "right")
     return figure
 

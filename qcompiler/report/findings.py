@@ -9,7 +9,7 @@ from textwrap import fill
 
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.causes import Cause, causes
-from qcompiler.report.markup import Html, card, tag
+from qcompiler.report.markup import Html, card, prose, tag
 from qcompiler.report.origin import Origin
 from qcompiler.report.remedies import Trial, trials
 from qcompiler.report.text import counted, duration, printable, size
@@ -46,6 +46,9 @@ class Finding:
 class Findings(list[Finding]):
     """Fallbacks, then remedies by their saving, then where else the time goes."""
 
+    trials: Sequence[Trial] = ()
+    """Every remedy that was tried, useful or not."""
+
     def __str__(self) -> str:
         return "\n\n".join(map(_text, self)) or "Nothing stands out."
 
@@ -68,10 +71,11 @@ def _text(finding: Finding) -> str:
 def _html(finding: Finding, brief: bool) -> Html:
     cost, share = finding._cost
     meter = tag("span.meter", tag("span", style=f"width:{min(finding.share, 1):.1%}"))
-    chips = [tag("button.chip", node, data_node=node) for node in finding.nodes[:_MOST_NODES]]
-    rest = len(finding.nodes) - len(chips)
-    nodes = tag("span.chips", chips, f" +{rest}" if rest else None)
-    detail = None if brief else tag("p", finding.detail, " ", nodes)
+    chips = [tag("button.chip", node, data_node=node) for node in finding.nodes]
+    if rest := chips[_MOST_NODES:]:
+        chips[_MOST_NODES:] = [tag("details", tag("summary", f"+{len(rest)}"), rest)]
+    nodes = tag("div.chips", chips) if chips else None
+    detail = None if brief else (tag("p", prose(finding.detail)), nodes)
     return tag(
         f"li.{finding.kind}-finding",
         tag("div.cost", tag("b", cost), tag("span", share), meter),
@@ -96,7 +100,9 @@ def find(analysis: Analysis, origin: Origin | None, thorough: bool = True) -> Fi
     ]
     surplus = [cause for cause in found if cause.kind == "compute"][_MOST_KERNELS:]
     rest = [_untried(analysis, cause, origin) for cause in found if cause not in surplus]
-    return Findings([*_fallbacks(analysis, tried), *remedies, *rest])
+    findings = Findings([*_fallbacks(analysis, tried), *remedies, *rest])
+    findings.trials = tried
+    return findings
 
 
 def _useful(tried: Sequence[Trial], least_ms: float) -> list[Trial]:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qcompiler.report.analysis import Analysis
-from qcompiler.report.markup import Html, card, tag
+from qcompiler.report.markup import Html, card, layer, tag
 from qcompiler.report.overview import bar
-from qcompiler.report.text import table
+from qcompiler.report.text import duration, table
 from qcompiler.runtime.manifest import NodeInfo
 
-_ROW, _LANE, _MOST_WIDTH = 24, 12, 120
+_ROW, _LANE, _MOST_WIDTH = 24, 12, 96
+_TALLEST = 240
+"""On a narrow page a row takes several lines, and its edges must reach the next."""
 _TENSOR_NAME = re.compile(r" \('.*?'\)")
 """In a reason it would push the rest out of sight."""
 
@@ -44,6 +46,7 @@ class GraphPicture:
         rows = list(_rows(analysis))
         lanes = 1 + max((max([row.lane, *row.reads, *row.passing]) for row in rows), default=0)
         longest = max((cost.critical.total for cost in analysis.costs), default=0.0)
+        width = round(16 + (lanes - 1) * min(_LANE, _MOST_WIDTH / lanes))
         lines = []
         for node, row, cost in zip(analysis.graph.nodes, rows, analysis.costs, strict=True):
             if node.refusal:
@@ -53,21 +56,22 @@ class GraphPicture:
                     title=node.refusal.offense,
                 )
             else:
-                cycles = f"{cost.cycles:,} cycles" if cost.cycles else ""
-                time = tag("span.time", bar(vars(cost.critical), longest), tag("span", cycles))
-                rest = tag("span.work", tag("span.units", analysis.runs_on(node)), time)
+                units = tag("span.units", analysis.runs_on(node))
+                rest = tag("span.work", units, bar(vars(cost.critical), longest))
+            time = analysis.node_ms[node.index]
             is_new = not node.index or _place(analysis.graph.nodes[node.index - 1]) != _place(node)
             kind = "cpu" if node.partition is None else f"npu{node.partition % 2}"
             cells = (
                 tag("span.place", _place(node) if is_new else ""),
-                _edges(row, lanes),
-                tag("span.index", node.index),
-                tag("span.op", node.op),
+                tag("span.edges", _edges(row, lanes, width)),
+                tag("span.op", tag("span.index", node.index), node.op),
+                layer(analysis.layers[node.index], node.name),
                 tag("span.shape", analysis.shape_of(node)),
                 rest,
+                tag("span.time", duration(time) if time else ""),
             )
-            lines.append(tag(f"div.row.{kind}", cells, data_node=node.index, title=node.name))
-        return tag("div.graph.scroll", lines)
+            lines.append(tag(f"div.row.{kind}", cells, data_node=node.index))
+        return tag("div.graph.scroll", lines, style=f"--edges:{width}px")
 
 
 def _place(node: NodeInfo) -> str:
@@ -90,7 +94,7 @@ def _rows(analysis: Analysis) -> Iterator[_Row]:
         yield _Row(lane, reads, passing, index in last_reader)
 
 
-def _edges(row: _Row, lanes: int) -> Html:
+def _edges(row: _Row, lanes: int, width: int) -> Html:
     step = min(_LANE, _MOST_WIDTH / lanes)
     middle = _ROW // 2
 
@@ -98,8 +102,9 @@ def _edges(row: _Row, lanes: int) -> Html:
         return round(8 + lane * step)
 
     own = x(row.lane)
-    strokes = [f"M{at} 0V{_ROW}" for at in dict.fromkeys(map(x, row.passing))]
+    strokes = [f"M{at} 0V{_TALLEST}" for at in dict.fromkeys(map(x, row.passing))]
     strokes += [f"M{at} 0Q{at} {middle} {own} {middle}" for at in dict.fromkeys(map(x, row.reads))]
-    strokes += [f"M{own} {middle}V{_ROW}"] * row.is_read
-    dot = tag("circle", cx=own, cy=middle, r=4)
-    return tag("svg", tag("path", d="".join(strokes)), dot, width=x(lanes - 1) + 8, height=_ROW)
+    strokes += [f"M{own} {middle}V{_TALLEST}"] * row.is_read
+    dot = tag("path.dot", d=f"M{own} {middle}v0")  # A circle would be squeezed with the lanes.
+    box = {"viewBox": f"0 0 {width} {_TALLEST}", "preserveAspectRatio": "none"}
+    return tag("svg", tag("path", d="".join(strokes)), dot, height=_TALLEST, **box)

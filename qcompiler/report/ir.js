@@ -73,16 +73,28 @@ function foldsOf(lines, isDifference) {
   return folds;
 }
 
-function parseRanges(text) {
-  const matches = [...text.matchAll(/(\d+)(?:\s*(?:-|\.\.)\s*(\d+))?/g)];
-  return matches.map(([, first, last]) => [Number(first), Number(last ?? first)]);
+// Numbers and ranges pick nodes. Anything else is sought in their names, or else in the lines.
+function lineTest(text, names) {
+  const range = /(\d+)(?:\s*(?:-|\.\.)\s*(\d+))?/g;
+  if (/^[\s,.-]*$/.test(text.replace(range, "")) && /\d/.test(text)) {
+    const ranges = [...text.matchAll(range)].map(([, first, last]) => [first, last ?? first]);
+    return (line) => line.nodes.some((n) => ranges.some(([low, high]) => low <= n && n <= high));
+  }
+  const has = (own) => own.toLowerCase().includes(text.toLowerCase());
+  const isNamed = names.map(has);
+  if (text && isNamed.includes(true)) return (line) => line.nodes.some((node) => isNamed[node]);
+  return (line) => has(line.text);
 }
 
 class IrViewer {
-  constructor(root, { names, lines, difference }) {
+  constructor(root, { names, lines, difference }, { subgraph, others = [], layers = [] }) {
+    this.layers = layers;
     this.stages = [];
+    const isOwn = (index) => subgraph === undefined || index === subgraph;
+    const line = ([text, nodes, index]) => ({ text, nodes: isOwn(index) ? nodes : [] });
     for (const own of lines) {
-      this.stages.push(own?.map(([text, nodes]) => ({ text, nodes })) ?? this.stages.at(-1));
+      const kept = own?.filter(([, , index]) => !others.includes(index));
+      this.stages.push(kept?.map(line) ?? this.stages.at(-1));
     }
     this.current = difference ? 1 : 0;
     this.tabs = names.map((name, index) => {
@@ -94,7 +106,7 @@ class IrViewer {
     const options = choices.map((name) => element("option", {}, name));
     this.base = element("select", { onchange: () => this.select() }, ...options);
     this.base.selectedIndex = difference ? 2 : 0;
-    this.filter = element("input", { type: "text", placeholder: "3 or 3-7" });
+    this.filter = element("input", { type: "text", placeholder: "3, 3-7 or a name" });
     this.filter.oninput = () => this.select();
     this.count = element("span", { className: "count" });
     this.lines = element("div", { className: "lines" });
@@ -128,9 +140,8 @@ class IrViewer {
 
   select() {
     this.tabs.forEach((tab, index) => (tab.ariaPressed = String(index === this.current)));
-    const ranges = parseRanges(this.filter.value);
-    const isKept = (node) => ranges.some(([first, last]) => first <= node && node <= last);
-    const cut = (lines) => (ranges.length ? lines.filter((l) => l.nodes.some(isKept)) : lines);
+    const sought = this.filter.value.trim();
+    const cut = (lines) => (sought ? lines.filter(lineTest(sought, this.layers)) : lines);
     const choice = this.base.selectedIndex;
     const base = choice && (this.stages[choice === 1 ? this.current - 1 : choice - 2] ?? []);
     const own = cut(this.stages[this.current]);
@@ -140,6 +151,7 @@ class IrViewer {
     this.count.textContent = base
       ? `${changed("added")} added, ${changed("removed")} removed`
       : `${own.length.toLocaleString("en")} lines`;
+    if (sought && !this.rows.length) this.count.textContent = `Nothing here matches “${sought}”`;
     this.listing.scrollTop = 0;
     this.fold((kind, size) => kind === "unchanged" || (kind === "notes" && size > 12));
     this.reveal();

@@ -24,7 +24,8 @@ Nodes = int | Iterable[int]
 class Line(NamedTuple):
     text: str
     nodes: tuple[int, ...]
-    """The main subgraph's nodes that it works for, the primary one first."""
+    """The nodes that it works for, the primary one first."""
+    subgraph: int | None = None
 
 
 class Stage:
@@ -114,20 +115,27 @@ class _NoStageError(OptionError, KeyError):
     __str__ = OptionError.__str__
 
 
-def stage_of(name: str, module: ModuleOp) -> Stage:
+def stage_of(name: str, module: ModuleOp, subgraph: int = 0) -> Stage:
     """Keep a module that the next pass will change. It is printed only if someone looks."""
     copy = module.clone()
-    return Stage(name, copy, lambda: lines_of(copy))
+
+    def lines() -> list[Line]:
+        return [own if own.subgraph == subgraph else Line(own.text, ()) for own in lines_of(copy)]
+
+    return Stage(name, copy, lines)
 
 
 def lines_of(module: ModuleOp) -> list[Line]:
     printer = _LinePrinter(stream=(text := io.StringIO()))
     printer.print_op(module)
-    sources = _sources(module)
-    nodes = {position: sources.get(op, ()) for op, position in printer.positions}
-    lines, position = [], 0
+    sources, subgraphs = _sources(module), _subgraphs(module)
+    ops = {position: op for op, position in printer.positions}
+    lines, position, subgraph = [], 0, None
     for line in text.getvalue().split("\n"):
-        lines.append(Line(line, nodes.get(position + len(line) - len(line.lstrip(" ")), ())))
+        op = ops.get(position + len(line) - len(line.lstrip(" ")), module)
+        if op.parent_op() is module or not line.startswith(" "):
+            subgraph = subgraphs.get(op)
+        lines.append(Line(line, sources.get(op, ()), subgraph))
         position += len(line) + 1
     return lines
 
@@ -154,8 +162,6 @@ def _sources(module: ModuleOp) -> dict[Operation, tuple[int, ...]]:
     """An op that names no nodes, such as a constant or a buffer, has those of its users."""
     found: dict[Operation, tuple[int, ...]] = {}
     for outer in module.ops:
-        if _subgraph_of(outer) != 0:
-            continue
         inherited: dict[object, dict[int, None]] = {}
         for op in reversed(list(outer.walk())[1:]):
             found[op] = _own_nodes(op) or tuple(reversed(inherited.get(op, {})))
@@ -164,10 +170,11 @@ def _sources(module: ModuleOp) -> dict[Operation, tuple[int, ...]]:
     return found
 
 
-def _subgraph_of(op: Operation) -> int | None:
-    if isinstance(op, qhpi.PartitionOp):
-        return op.subgraph.value.data
-    return 0 if isinstance(op, tfl.SubgraphOp) and not op.prev_op else None
+def _subgraphs(module: ModuleOp) -> dict[Operation, int]:
+    whole = (op for op in module.ops if isinstance(op, tfl.SubgraphOp))
+    found: dict[Operation, int] = {op: index for index, op in enumerate(whole)}
+    found |= {op: op.subgraph.value.data for op in module.ops if isinstance(op, qhpi.PartitionOp)}
+    return found
 
 
 def _own_nodes(op: Operation) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """HTML and SVG in which a model's own text stays text."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
 from html import escape
@@ -35,6 +36,17 @@ def tag(selector: str, /, *children: object, **attributes: object) -> Html:
         if value is not None
     )
     return Html(f"<{name}{listed}>{joined(*children)}</{name}>")
+
+
+def prose(text: str) -> Html:
+    """Set what stands between backticks as code, if it is a command or an option."""
+    parts = re.split(r"`(qcompiler [\w ,-]+|\w+=[^`]+)`", text)
+    return joined(tag("code", part) if at % 2 else part for at, part in enumerate(parts))
+
+
+def layer(short: str, name: str) -> Html:
+    """A layer's short name. Where it does not fit, its start is cut, as its end tells most."""
+    return tag("span.layer", tag("bdi", short), title=name)
 
 
 @cache

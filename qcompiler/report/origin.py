@@ -1,6 +1,6 @@
 """Compiling a context's model again, for what a blob does not keep. Compiles are deterministic."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -30,6 +30,16 @@ class Remedy(NamedTuple):
     caveat: str = ""
     keeps_nodes: bool = True
     """Whether the changed model has the same nodes."""
+    repairs: Mapping[str, str] = {}
+    """What each repair of `optimize` does, by name."""
+
+
+class Repairs(NamedTuple):
+    """What `optimize` would write, with more and more allowed."""
+
+    remedies: list[Remedy]
+    untried: str = ""
+    """Why that is unknown, if it is."""
 
 
 class Origin(Protocol):
@@ -38,6 +48,9 @@ class Origin(Protocol):
     @property
     def most_tcm_bytes(self) -> int:
         """All that the chip has."""
+
+    @property
+    def repairs(self) -> Repairs: ...
 
     def recompile(
         self, watch: Callable[[str, Any], None] | None = None, **changes: Any
@@ -58,6 +71,10 @@ class Remembered:
     @property
     def most_tcm_bytes(self) -> int:
         return self._origin.most_tcm_bytes
+
+    @property
+    def repairs(self) -> Repairs:
+        return self._origin.repairs
 
     def recompile(
         self, watch: Callable[[str, Any], None] | None = None, **changes: Any

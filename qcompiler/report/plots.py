@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,39 +32,45 @@ _BUFFER_COLOURS = {
 }
 _BUFFER_KINDS = dict(zip(_TASK_COLOURS, _BUFFER_COLOURS, strict=True))
 _CRITICAL = "critical path"
+_SHADES = (1.0, 0.6)
+"""Tasks that run back to back would otherwise merge into one bar."""
 _MOST_SEAMS = 150
-"""Among more buffers, white outlines would wipe out the small ones."""
+"""Among more buffers, outlines would wipe out the small ones."""
 _MOST_STEPS = 1000
 """A line with more would hide the buffers, so it waits for a click on the legend."""
 
 
 def timeline(analysis: Analysis) -> Figure:
     bars: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
+    shades: dict[str, Iterator[float]] = defaultdict(lambda: cycle(_SHADES))
     for part in analysis.parts:
         critical = set(part.timeline.critical_path)
-        for span in part.timeline.spans:
-            task = part.program.tasks[span.task]
-            times = [part.microseconds(part.start + at) for at in (span.start, span.end)]
+        for span in sorted(part.timeline.spans, key=lambda span: span.start):
+            task, times = part.program.tasks[span.task], _extent(part, span.start, span.end)
             what = f"{task_name(task)}, {span.end - span.start:,.0f} cycles"
             for lane in (part.lane(span), *([_CRITICAL] if span in critical else [])):
-                bars[KINDS[task.purpose]].append((part.node_of(task), *times, lane, what))
+                row = part.node_of(task), *times, lane, next(shades[lane]), what
+                bars[KINDS[task.purpose]].append(row)
         for span, following in pairwise(part.timeline.critical_path):
             if cycles := following.start - span.end:
-                times = [part.microseconds(part.start + at) for at in (span.end, following.start)]
+                times, what = (
+                    _extent(part, span.end, following.start),
+                    f"waiting, {cycles:,.0f} cycles",
+                )
                 node = part.node_of(part.program.tasks[following.task])
-                bars["waiting"].append((node, *times, _CRITICAL, f"waiting, {cycles:,.0f} cycles"))
+                bars["waiting"].append((node, *times, _CRITICAL, 1.0, what))
     lanes = sorted({bar[3] for own in bars.values() for bar in own}, key=lane_order)
-    figure = canvas.over_time(analysis, 84 + 24 * len(lanes), y_range=lanes[::-1] or [""])
+    figure = canvas.over_time(
+        analysis, max(100 + 24 * len(lanes), 220), y_range=lanes[::-1] or [""]
+    )
     figure.ygrid.visible = False
     figure.yaxis.major_tick_line_color = None
     for kind, colour in (_TASK_COLOURS | {"waiting": canvas.AMBER}).items():
         if bars[kind]:
-            source = canvas.source_of(
-                analysis, ("node", "left", "right", "lane", "what"), bars[kind]
-            )
+            keys = ("node", "middle", "length", "y", "shade", "what")
+            source = canvas.source_of(analysis, keys, bars[kind])
             height = 0.24 if kind == "waiting" else 0.72
-            sides = {"y": "lane", "left": "left", "right": "right", "height": height}
-            figure.hbar(source=source, legend_label=kind, **sides, **canvas.paint(colour))
+            canvas.boxes(figure, source, kind, height, **canvas.paint(colour, "shade"))
     return canvas.finish(figure)
 
 
@@ -77,29 +83,35 @@ def tcm(analysis: Analysis) -> Figure:
     for kind, node, times, buffer, shape in ranges:
         what = f"{'x'.join(map(str, shape))}, {size(buffer.size)} at {buffer.offset:#x}"
         bottom = buffer.offset - (gap if buffer.offset > gap_start else 0)
-        boxes[kind].append((node, *times, bottom / scale, (bottom + buffer.size) / scale, what))
+        boxes[kind].append(
+            (node, *times, (bottom + buffer.size / 2) / scale, buffer.size / scale, what)
+        )
     top = max((whole - gap) / scale, 1)
     figure = canvas.over_time(
         analysis, 340, y_range=(0, top), y_axis_label=f"address in TCM ({unit})"
     )
-    seams = {"line_color": "white", "line_width": 0.7} if len(ranges) <= _MOST_SEAMS else {}
+    seams = (
+        {"line_color": "#10151e", "line_alpha": 0.6, "line_width": 0.7}
+        if len(ranges) <= _MOST_SEAMS
+        else {}
+    )
     for kind, colour in _BUFFER_COLOURS.items():
         if boxes[kind]:
-            sides = {side: side for side in ("left", "right", "bottom", "top")}
-            source = canvas.source_of(analysis, ("node", *sides, "what"), boxes[kind])
-            figure.quad(source=source, legend_label=kind, **sides, **(canvas.paint(colour) | seams))
+            keys = ("node", "middle", "length", "y", "height", "what")
+            source = canvas.source_of(analysis, keys, boxes[kind])
+            canvas.boxes(figure, source, kind, "height", **(canvas.paint(colour) | seams))
     canvas.finish(figure)
     if gap:
         _break_axis(figure, gap_start / scale, gap / scale, f"{size(gap)} never used, left out")
     elif ranges:
         used = [
-            (part.microseconds(part.start + cycle), count / scale)
+            (part.microseconds(part.start + at), count / scale)
             for part in analysis.parts
-            for cycle, count in tcm_use(part.timeline)
+            for at, count in tcm_use(part.timeline)
         ]
         times, amounts = np.array(used).T
         line = figure.step(
-            times, amounts, mode="after", color=canvas.INK, legend_label="total in use"
+            times, amounts, mode="after", color=canvas.AMBER, legend_label="total in use"
         )
         line.visible = len(used) <= _MOST_STEPS
     return figure
@@ -132,7 +144,7 @@ def roofline(analysis: Analysis) -> Figure:
     for unit, own in points.items():
         source = canvas.source_of(analysis, ("node", "x", "y", "what"), own)
         looks = canvas.paint(canvas.BLUE if unit == "HMX" else canvas.PURPLE)
-        figure.scatter("x", "y", size=9, source=source, legend_label=f"nodes on {unit}", **looks)
+        figure.scatter("x", "y", size=9, source=source, legend_label=f"on {unit}", **looks)
     canvas.finish(figure)
     peaks = {"HVX" if machine.tcm_bytes else "GPU": machine.hvx_macs * machine.hvx_threads}
     if machine.has_hmx:
@@ -145,7 +157,7 @@ def roofline(analysis: Analysis) -> Figure:
     low, high = min(*xs, *ridges) / 2, max(*xs, *ridges) * 2
     for (unit, peak), ridge in zip(peaks.items(), ridges, strict=True):
         line = {"color": canvas.GREY, "line_dash": "solid" if unit == "HMX" else "dashed"}
-        label = f"the limit of DDR and {unit}"
+        label = f"{unit} limit"
         heights = [low * machine.ddr_bytes, peak, peak]
         figure.line([low, ridge, high], heights, legend_label=label, **line)
     return figure
@@ -156,10 +168,14 @@ class _LiveRange(NamedTuple):
 
     kind: str
     node: int
-    times: list[float]
-    """Of its first write and its last read."""
+    times: tuple[float, float]
+    """The middle and the length of the time from its first write to its last read."""
     buffer: Buffer
     shape: tuple[int, ...]
+
+
+def _extent(part: Part, start: float, end: float) -> tuple[float, float]:
+    return part.microseconds(part.start + (start + end) / 2), part.microseconds(end - start)
 
 
 def _unused(buffers: list[Buffer], whole: int) -> tuple[int, int]:
@@ -179,8 +195,8 @@ def _break_axis(figure: Figure, at: float, skipped: float, text: str) -> None:
         code="return (tick > at ? tick + skipped : tick).toLocaleString('en')",
     )
     figure.add_layout(models.Span(location=at, line_color=canvas.GREY, line_dash="dotted"))
-    looks = {"text_font_size": "11px", "text_color": canvas.GREY, "background_fill_color": "white"}
-    place = {"x": 8, "x_units": "screen", "y": at, "text_baseline": "middle"}
+    looks = {"text_font_size": "11px", "text_color": canvas.GREY}
+    place = {"x": 8, "x_units": "screen", "y": at, "text_baseline": "bottom"}
     figure.add_layout(models.Label(text=text, **place, **looks))
 
 
@@ -195,6 +211,6 @@ def _live_ranges(part: Part) -> Iterator[_LiveRange]:
             kind = _BUFFER_KINDS[KINDS[Purpose.SPILL if spills else writer.purpose]]
             birth = min(line.starts[task] for task in writers)
             death = max(line.ends[task] for task in writers + readers)
-            life = [part.microseconds(part.start + cycle) for cycle in (birth, death)]
+            life = _extent(part, birth, death)
             shape = program.formats[buffer.format].shape
             yield _LiveRange(kind, part.node_of(writer), life, buffer, shape)

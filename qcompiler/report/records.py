@@ -8,7 +8,7 @@ from typing import Any
 
 from qcompiler.files import save
 from qcompiler.kinds import CSV
-from qcompiler.report.markup import Html, card, tag
+from qcompiler.report.markup import Html, card, layer, tag
 from qcompiler.report.text import size, table
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -26,7 +26,7 @@ class Records(list[dict[str, Any]]):
     def __str__(self) -> str:
         keys = self._keys()
         align = "".join(">" if self._is_numeric(key) else "<" for key in keys)
-        rows = ([_shortened(cell_text(key, row[key])) for key in keys] for row in self)
+        rows = ([_shortened(cell_text(key, row[key]), key) for key in keys] for row in self)
         return table([list(map(heading, keys)), *rows], align)
 
     def _repr_html_(self) -> str:
@@ -51,7 +51,7 @@ class Records(list[dict[str, Any]]):
         rows = (
             tag(
                 "tr",
-                (_cell(key, row[key], kind) for key, kind in kinds.items()),
+                (_cell(key, row, kind) for key, kind in kinds.items()),
                 data_node=row.get("node") if is_linked else None,
             )
             for row in self
@@ -92,14 +92,19 @@ def cell_text(key: str, value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:g}"
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."
+def _shortened(text: str, key: str) -> str:
+    if len(text) <= _WIDEST:
+        return text
+    return f"...{text[3 - _WIDEST :]}" if key == "layer" else f"{text[: _WIDEST - 3]}..."
 
 
-def _cell(key: str, value: object, kind: str) -> Html:
+def _cell(key: str, row: dict[str, Any], kind: str) -> Html:
+    value = row[key]
+    if key == "layer" and "name" in row:
+        return tag("td", layer(value, row["name"]), title=row["name"])
     if kind:
         return tag(f"td{kind}", cell_text(key, value), data_value=value)
-    return tag("td", cell_text(key, value), title=value)
+    return tag(f"td{'.reason' * (key == 'fallback')}", cell_text(key, value), title=value)
 
 
 def heading(key: str) -> str:

@@ -9,7 +9,7 @@ from qcompiler.errors import OptionError
 from qcompiler.qhpi.layouts import is_flat, layout_name
 from qcompiler.report.analysis import Analysis, Part
 from qcompiler.report.layouts import LayoutPicture
-from qcompiler.report.markup import Html, card, joined, tag
+from qcompiler.report.markup import Html, card, joined, prose, tag
 from qcompiler.report.overview import LABELS, bar
 from qcompiler.report.text import counted, duration, printable, size, table
 from qcompiler.runtime.program import Buffer, Format, Launch, Memory, Purpose
@@ -64,7 +64,7 @@ class Story:
 
     def _html(self) -> Html:
         facts = (
-            joined(tag("dt", topic), tag("dd", (tag("p", text) for text in texts)))
+            joined(tag("dt", topic), tag("dd", (tag("p", prose(text)) for text in texts)))
             for topic, texts in self.facts.items()
         )
         time = self._cost.critical

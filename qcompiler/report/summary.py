@@ -34,7 +34,7 @@ class Summary(Figures):
     def _repr_html_(self) -> str:
         from qcompiler.report import markup, overview
 
-        return markup.card(overview.heading(self), overview.figures(self))
+        return markup.card(overview.brief(self), overview.notes(self))
 
 
 def summarize(manifest: Manifest, signature: str | None = None) -> Summary:

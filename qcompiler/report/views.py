@@ -2,8 +2,8 @@
 
 import json
 import os
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from qcompiler.files import save
 from qcompiler.kinds import PAGE, TRACE
@@ -16,6 +16,7 @@ from qcompiler.report.markup import card
 from qcompiler.report.origin import Origin, Remembered, stages_of
 from qcompiler.report.page import Plot, report_page
 from qcompiler.report.records import Records
+from qcompiler.report.repairs import Offers
 from qcompiler.report.story import Story
 from qcompiler.report.summary import summaries, summarize
 from qcompiler.report.trace import trace_of
@@ -61,9 +62,9 @@ class Report:
     def _repr_html_(self) -> str:
         summary, first = self.summary, self._first_findings[:_MOST_BRIEF_FINDINGS]
         return card(
-            overview.heading(summary),
-            overview.figures(summary),
+            overview.brief(summary),
             overview.time_split(self._analysis),
+            overview.notes(summary),
             Findings(first)._html(brief=True),
         )
 
@@ -87,7 +88,8 @@ class Report:
         """The IR after each pass. The first use compiles the model again; a blob has none."""
         from qcompiler.report.ir import IR, stage_of
 
-        return IR(stages_of(self._origin, self._manifest, stage_of).values())
+        keep = partial(stage_of, subgraph=self._analysis.graph.index)
+        return IR(stages_of(self._origin, self._manifest, keep).values())
 
     def story(self, node: int) -> Story:
         return Story(self._analysis, node)
@@ -120,15 +122,21 @@ class Report:
         return Plot("roofline", plots.roofline(self._analysis))
 
     def save(self, path: str | os.PathLike[str], *, ir: bool = True) -> None:
-        """Write every view into one HTML file that needs no network."""
-        stages = None
-        if ir and self._origin:
+        """Write every view of every signature into one HTML file that needs no network."""
+        stages: dict[str, Any] | str = "A blob holds none: report on the model."
+        if self._origin and not ir:
+            stages = "It was left out of this page, as --no-ir or ir=False asked."
+        elif self._origin:
             from qcompiler.report.ir import lines_of, packed
 
             stages = packed(
                 stages_of(self._origin, self._manifest, lambda _, module: lines_of(module))
             )
-        save(path, PAGE, [report_page(self._analysis, self.findings, stages).encode()])
+        views = [
+            (own._analysis, own.findings, Offers(self._origin, own.summary))
+            for own in self.signatures.values()
+        ]
+        save(path, PAGE, [report_page(views, stages).encode()])
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the timelines as Chrome trace JSON, for Perfetto."""
