@@ -117,7 +117,7 @@ def test_a_damaged_field(part, field, value, message):
     [
         (None, "No such file"),
         (b"", "empty"),
-        (b"PK\x03\x04 an archive", "not a TFLite model"),
+        (b"GIF89a, a picture", "not a TFLite model"),
         (network().build()[:300], "cut short"),
     ],
     ids=["missing", "empty", "foreign", "cut"],
