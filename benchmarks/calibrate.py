@@ -42,6 +42,8 @@ def unfitted(target: Target) -> Target:
     """Where the fit starts. It has no fitted figure, or a fold would see its own rows."""
     ranges = figure_ranges(target)
     figures = {name: float(ranges[name].start) for name in FITTED if getattr(target.machine, name)}
+    if target.architecture == "v68":  # The first matrix unit is taken to be half as wide.
+        figures |= {name: value / 2 for name, value in figures.items() if name.startswith("hmx")}
     return replace(target, machine=target.machine._replace(**figures))
 
 

@@ -93,14 +93,19 @@ def fit(rows: Sequence[Row], starts: Mapping[str, Target], spread: Spread) -> di
 
 
 def _covariance(chips: int, spread: Spread) -> Array:
-    units = np.array(
-        [name[:3] if sign < 0 else name[-2:] for name, sign in zip(FITTED, _SIGNS, strict=True)]
-    )
+    units = np.array(list(map(_unit_of, FITTED)))
     together, apart = np.outer(_SIGNS, _SIGNS), np.eye(len(FITTED))
     of_a_chip = together * (spread.chip**2 + spread.unit**2 * (units[:, None] == units))
     of_all: Array = np.kron(np.ones((chips, chips)), spread.shared**2 * apart)
     of_all += np.kron(np.eye(chips), of_a_chip + spread.own**2 * apart)
     return of_all
+
+
+def _unit_of(name: str) -> str:
+    """HVX's float arithmetic is a unit apart, as it changed most between architectures."""
+    if name in OVERHEADS:
+        return "overheads"
+    return name if name == "hvx_float_bytes" else name.partition("_")[0]
 
 
 def _linearize(rows: Sequence[Row], machines: Mapping[str, Machine]) -> tuple[Array, Array]:
