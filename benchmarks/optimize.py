@@ -4,7 +4,8 @@
 
 The peer is any command that takes `MODEL --json`, and prints an object with "compile_ok",
 "partitions", "cpu" and "subgraphs". A file is whole with one partition and at most two CPU nodes,
-in every subgraph. Times are this process's CPU time, without the proof.
+in every subgraph. Times are this process's CPU time, without the proof, over that of
+the slower compile of the two files.
 """
 
 import argparse
@@ -65,6 +66,10 @@ def timed(function: Any, *args: Any, **keywords: Any) -> tuple[Any, float]:
     return function(*args, **keywords), time.process_time() - start
 
 
+def compile_seconds(file: tuple[Any, Any]) -> float:
+    return timed(lambda: qc.compile(file[0], input_shapes=file[1]).summary)[1]
+
+
 def measure(path: Path, allow: str, arguments: argparse.Namespace) -> dict[str, Any]:
     proving, prove = [], DRIVER._prove
 
@@ -79,6 +84,7 @@ def measure(path: Path, allow: str, arguments: argparse.Namespace) -> dict[str, 
     with patch.object(DRIVER, "_prove", timed_proof):
         result, seconds = timed(qc.optimize, path, allow=allow, input_shapes=shapes)
     verdict, sides = peers_verdict(result.model, arguments), result.signatures.values()
+    files = [(path, shapes), (result.model, None)]
     parts = verdict["subgraphs"].values()
     return {
         "model": path.stem,
@@ -95,7 +101,7 @@ def measure(path: Path, allow: str, arguments: argparse.Namespace) -> dict[str, 
             new.partitions > old.partitions or new.latency_ms > old.latency_ms for old, new in sides
         ),
         "is_settled": not qc.optimize(result.model, allow=allow).changes,
-        "compiles": (seconds - sum(proving)) / timed(qc.compile, result.model)[1],
+        "compiles": (seconds - sum(proving)) / max(map(compile_seconds, files)),
         "uses": sorted({change.allow for change in result.changes} - {None}),
         "left_out": [f"{change.name}: {change.reason}" for change in result.left_out],
     }

@@ -11,9 +11,17 @@ from itertools import dropwhile
 from pathlib import Path
 
 from qcompiler.errors import Error, ExecutionError, PackageError
+from qcompiler.files import user_path
 
 _OWN_PACKAGES = ("qcompiler", "qcompiler.dialects", "qcompiler.passes", "qcompiler.runtime")
 _OWN_LIBRARIES = ("ai_edge_litert", "flatbuffers", "numpy")
+
+
+def is_standard_output(path: str) -> bool:
+    try:
+        return os.path.samestat(user_path(path).stat(), os.fstat(sys.stdout.fileno()))
+    except (OSError, ValueError):
+        return False
 
 
 def guarded(name: str, action: Callable[[], int | None]) -> int:

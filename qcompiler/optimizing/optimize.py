@@ -80,7 +80,7 @@ def optimize(
         samples = _Samples(search, None if data is None else Data.of(data), signature, int(seed))
         search.probe = cache(partial(sums_in, search, samples.runs))
         left_out: LeftOut = {}
-        found, proof = _proven(search, [*own, *chosen_repairs(allowed)], left_out, samples)
+        found, proof = _proven(search, chosen_repairs(allowed, own), left_out, samples)
     assert isinstance(found.model, bytes)
     return Optimization(
         model=found.model,
@@ -215,7 +215,7 @@ def _offers(
 ) -> list[Offer]:
     offers = []
     for name in (name for name in ALLOWANCES if name not in allowed):
-        repairs = [*own, *chosen_repairs({*allowed, name})]
+        repairs = chosen_repairs({*allowed, name}, own)
         with no_collections():
             if not any(each.allow == name for each in search.apply(repairs, left_out).repairs):
                 continue

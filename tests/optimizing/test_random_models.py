@@ -3,10 +3,13 @@
 import pytest
 
 import qcompiler as qc
+from qcompiler.passes.tfl.repairs.repair import builtin_repairs
 from tests.support.random_graphs import random_graph
 from tests.support.repairs import assert_kept, faults, inputs_for, outputs_of, repaired, single_op
 
 GRAPHS, OPS = 25, 200
+ALWAYS = {own.name for own in builtin_repairs() if own.when == "always"}
+"""They mend wrong results, whatever that costs."""
 
 
 def batches(size, total):
@@ -54,7 +57,8 @@ def test_optimize_never_harms_and_settles_at_once(first):
         before, after = result.before, result.after
         assert_kept(outputs_of(result.model, inputs), expected, seed)
         assert not [change for change in result.left_out if "LiteRT" in change.reason], seed
-        if before.partitions and not before.obstacles:
+        is_safer = any(change.name in ALWAYS for change in result.changes)
+        if before.partitions and not (before.obstacles or is_safer):
             assert after.partitions <= before.partitions, seed
             assert after.latency_ms <= before.latency_ms, seed
         again = qc.optimize(result.model, optimization="prepare")

@@ -45,7 +45,8 @@ def flat_indices(b: Edit, indices: SSAValue, sizes: tuple[int, ...]) -> Any:
     strides = np.array([math.prod(sizes[at + 1 :]) for at in range(len(sizes))], np.int32)
     if (known := tfl.values_of(indices)) is not None:
         return b.constant((known.reshape(-1, len(sizes)) @ strides).astype(np.int32))
-    rows = b.reshaped(indices, (math.prod(shape_of(indices)) // len(sizes), len(sizes)))
+    count = math.prod(shape_of(indices)) // len(sizes)
+    rows = b.reshaped(b.cast_to(indices, "INT32"), (count, len(sizes)))
     return b.sum(b.mul(rows, strides), [1]) if len(sizes) > 1 else rows
 
 
@@ -53,7 +54,7 @@ def flat_indices(b: Edit, indices: SSAValue, sizes: tuple[int, ...]) -> Any:
 def gather_nd_as_gather(op: Any, b: Edit) -> Replacement:
     """GATHER_ND(x, coordinates) -> GATHER(x as rows, positions), or RESHAPE(x) if nothing moves"""
     shape, count = shape_of(op.input), (*shape_of(op.indices)[-1:], 0)[0]
-    if not count or element_of(op.indices) != "INT32":
+    if not count:
         return None
     table = b.reshaped(op.input, (math.prod(shape[:count]), math.prod(shape[count:])))
     return b.gathered(table, 0, flat_indices(b, op.indices, shape[:count]))
@@ -138,7 +139,7 @@ def update_as_select(op: Any, b: Edit) -> Replacement:
     "DYNAMIC_UPDATE_SLICE", "rewrite a cache update that the plugin would get wrong", when="always"
 )
 def misread_update(op: Any, b: Edit) -> Replacement:
-    """The same, for an update that the plugin takes although it is not one position of axis 1
+    """DYNAMIC_UPDATE_SLICE that the plugin takes, though not along axis 1 -> SELECT_V2, as above
 
     That is so for one position of a cache of [1, head, position, depth], as a decoder writes it.
     """

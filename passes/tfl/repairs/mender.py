@@ -302,9 +302,18 @@ class Mender:
         ]
 
     def _sweep(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
+        """Most nodes are taken as they are, and no other repair names their op."""
+        unasked = [own for own in repairs if own.when != "refused"]
+        named = {name for own in unasked for name in own.ops or ["any"]}
+
+        def may_match(op: Operation) -> bool:
+            if not isinstance(op, tfl.NodeOp) or not op.parent:
+                return False
+            return bool(named & {op.op, "any"} or (len(unasked) < len(repairs) and self.faults(op)))
+
         for _ in range(_MOST_SWEEPS if repairs else 0):
-            nodes = (op for op in list(subgraph.block.ops) if isinstance(op, tfl.NodeOp))
-            if not sum(self.visit(op, repairs, PatternRewriter(op)) for op in nodes if op.parent):
+            nodes = filter(may_match, list(subgraph.block.ops))
+            if not sum(self.visit(op, repairs, PatternRewriter(op)) for op in nodes):
                 return
 
     def _visit_whole(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
@@ -350,8 +359,8 @@ def _reached(module: ModuleOp) -> set[tfl.SubgraphOp]:
     return {*reached}
 
 
-def chosen_repairs(allow: Collection[str]) -> list[Repair]:
-    return [own for own in builtin_repairs() if own.allow in (None, *allow)]
+def chosen_repairs(allow: Collection[str], users: Iterable[Repair] = ()) -> list[Repair]:
+    return [own for own in (*users, *builtin_repairs()) if own.allow in (None, *allow)]
 
 
 @dataclass(frozen=True)

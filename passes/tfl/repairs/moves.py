@@ -1,6 +1,7 @@
 """Ops that only move data, written with the moves that the plugin takes."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,10 @@ def merge_reshapes(op: Any, b: Edit) -> Replacement:
     """RESHAPE(RESHAPE(x)) -> RESHAPE(x)"""
     is_idle = is_alike(op.input.type, op.result.type)
     return b.retyped(op.input, op.result.type) if is_idle or made_by(op.input, "RESHAPE") else None
+
+
+idle_reshapes = replace(merge_reshapes, name="idle-reshapes", when="tidy")
+"""Repairs leave reshapes in a row. Merging those needs no timing."""
 
 
 @repair("CONCATENATION", "leave out empty tensors")

@@ -20,7 +20,7 @@ When = Literal["always", "first", "refused", "faster", "tidy"]
 Replacement: TypeAlias = Any
 """A value or a list of them, a dict by old value, or None. For a whole subgraph, a bool."""
 
-_FAMILIES = "weights folding composites moves integers indexing layers arithmetic ranks stablehlo"
+_FAMILIES = "weights folding composites moves indexing integers layers arithmetic ranks stablehlo"
 _FAMILIES += " rounding loops state recurrent norms ranges positions"
 _FAMILIES += " transposes copies edges unread structure"
 """Modules with repairs. Where several repairs match a node, the first that works is taken."""

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,9 +10,10 @@ from functools import cache
 from typing import Any
 
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
+from qcompiler.cli.program import is_standard_output
 from qcompiler.compiling.compiler import compile_with
 from qcompiler.compiling.options import CompileOptions, Hooks
-from qcompiler.files import check_outputs, user_path
+from qcompiler.files import check_outputs
 from qcompiler.kinds import BLOB
 from qcompiler.report.text import echo, table
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
             arguments.model, CompileOptions(**compile_keywords(arguments)), hooks
         )
     if arguments.output:
-        is_piped = _is_standard_output(arguments.output)
+        is_piped = is_standard_output(arguments.output)
         context.save(arguments.output)
         if is_piped:
             return  # A summary would be taken for a part of the blob.
@@ -50,13 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
         times = [*hooks.seconds.items(), ("in all", sum(hooks.seconds.values()))]
         rows = [(name, f"{seconds * 1e3:.1f} ms") for name, seconds in times]
         print(table(rows, "<>"), file=sys.stderr)
-
-
-def _is_standard_output(path: str) -> bool:
-    try:
-        return os.path.samestat(user_path(path).stat(), os.fstat(sys.stdout.fileno()))
-    except (OSError, ValueError):
-        return False
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 
 from qcompiler.cli.data_flags import add_data_flags, data_keywords
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
+from qcompiler.cli.program import is_standard_output
 from qcompiler.data.dataset import Data
 from qcompiler.files import check_outputs
 from qcompiler.kinds import MODEL
@@ -48,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if output is not None:
         result.save(output)
-    with redirect_stdout(sys.stderr if output == "/dev/stdout" else sys.stdout):
+    with redirect_stdout(sys.stderr if output and is_standard_output(output) else sys.stdout):
         if arguments.json:
             print(json.dumps(result.to_dict(), indent=2))
         else:
