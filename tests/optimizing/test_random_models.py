@@ -18,15 +18,20 @@ def batches(size, total):
 
 
 def is_changed_and_kept(model, seed):
+    try:
+        new, names = repaired(model)
+    except qc.ModelError:  # Then LiteRT must refuse it too.
+        new, names = None, ["refused"]
+    if not names:
+        return False
     inputs = inputs_for(model, seed)
     try:
         expected = outputs_of(model, inputs)
     except qc.Error:  # LiteRT lacks some types, and refuses some ratios of scales.
         return False
-    new, names = repaired(model)
-    if names:
-        assert_kept(outputs_of(new, inputs), expected, (seed, names))
-    return bool(names)
+    assert new, seed
+    assert_kept(outputs_of(new, inputs), expected, (seed, names))
+    return True
 
 
 @batches(GRAPHS, 5000)
