@@ -75,6 +75,10 @@ def test_an_svdf_is_a_depthwise_convolution(rank, is_float):
     assert_carries_state(m.build(y), least_db=40)
 
 
+def test_an_lstm_that_the_runtime_takes_stays_whole():
+    assert not qc.optimize(lstm_model("float32"), allow=["interface"], runtime="qnn").changes
+
+
 def test_an_rnn_is_unrolled():
     m = ModelBuilder()
     inputs = [m.input((2, 3, 6)), *(m.constant(noise(*shape)) for shape in [(4, 6), (4, 4), (4,)])]

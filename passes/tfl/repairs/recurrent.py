@@ -168,6 +168,7 @@ def can_unroll(op: Any, b: Edit) -> bool:
         )
         and op.fused_activation_function in _ACTIVATIONS
         and 0 < steps <= _MOST_STEPS
+        and bool(b.mender.faults(op))  # Some runtimes take an LSTM whole.
     )
 
 
