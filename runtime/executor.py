@@ -14,13 +14,14 @@ from qcompiler.qhpi.package import Registry
 from qcompiler.runtime import dataflow
 from qcompiler.runtime.binding import Binder
 from qcompiler.runtime.checked import Checker, random_order
+from qcompiler.runtime.edges import Edges
 from qcompiler.runtime.launches import BoundLaunch
 from qcompiler.runtime.memory import Workspace, address_of
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
 from qcompiler.runtime.transfers import BoundTransfer, skippable
 
-__all__ = ["Executor", "Observer", "instruction_sets"]
+__all__ = ["Executor", "Observer", "checked_threads", "instruction_sets"]
 
 Observer = Callable[[int, Tensor], None]
 
@@ -70,31 +71,55 @@ class Executor:
         `observe(buffer, tensor)` sees each buffer that holds part of a source tensor as soon as
         it is complete, and may change it.
         """
-        if not isinstance(threads, int | np.integer) or threads < 1:
-            raise OptionError(f"threads is {threads!r}: give a whole number, 1 or more")
-        threads = min(int(threads), self._useful_threads)
+        threads = min(checked_threads(threads), self._useful_threads)
+        self._check_sizes(inputs)
+        is_plain = not (checked or observe)
+        if is_plain and self.takes_addresses:
+            given = [np.ascontiguousarray(array) for array in inputs]
+            results = [np.zeros(data.size, np.uint8) for data, _ in self._outputs]
+            self.run_at([*map(address_of, given + results)], threads)
+            return results
         with self._workspace.lock:
-            skips = not (checked or observe)
-            if self._generation != self._workspace.generation or (
-                self._skippable and skips != self._skips
-            ):
-                self._bind(skips)
+            self._rebind(skips=is_plain)
+            if self._edges:
+                self._edges.move_to(self._edges.planned)
             self._set_inputs(inputs)
-            try:
-                if checked:
-                    self._run_checked(threads, seed, observe)
-                elif observe:
-                    self._run_observed(threads, observe)
-                else:
-                    self._run_tasks(0, len(self._tasks), threads)
-            except BaseException:
-                if any(isinstance(task, BoundLaunch) and task.stranded for task in self._tasks):
-                    self._workspace.abandon()
-                raise
-            finally:
-                if self._loop:
-                    self._loop.end_threads()
+            if checked:
+                self._guarded(self._run_checked, threads, seed, observe)
+            elif observe:
+                self._guarded(self._run_observed, threads, observe)
+            else:
+                self._guarded(self._run_tasks, 0, len(self._tasks), threads)
             return [data if is_kept else data.copy() for data, is_kept in self._outputs]
+
+    @property
+    def takes_addresses(self) -> bool:
+        """Whether `run_at` can run this program."""
+        return self._edges is not None
+
+    def run_at(self, addresses: list[int], threads: int) -> None:
+        """Run on the caller's memory: the address of each input, and then of each output."""
+        with self._workspace.lock:
+            self._rebind(skips=True)
+            assert self._edges
+            self._edges.move_to(addresses)
+            self._guarded(self._run_tasks, 0, len(self._tasks), min(threads, self._useful_threads))
+
+    def _guarded(self, run: Callable[..., None], *arguments: object) -> None:
+        try:
+            run(*arguments)
+        except BaseException:
+            if any(isinstance(task, BoundLaunch) and task.stranded for task in self._tasks):
+                self._workspace.abandon()
+            raise
+        finally:
+            if self._loop:
+                self._loop.end_threads()
+
+    def _rebind(self, skips: bool) -> None:
+        is_stale = self._generation != self._workspace.generation
+        if is_stale or (self._skippable and skips != self._skips):
+            self._bind(skips)
 
     def _bind(self, skips: bool) -> None:
         """If it `skips`, kernels read weights and caches where they lie, and not from TCM."""
@@ -125,16 +150,22 @@ class Executor:
             steps = list(map(_step, program.tasks, self._tasks))
         self._in_loop = [step is not None for step in steps]
         self._loop = Loop(steps) if any(self._in_loop) else None
+        self._edges: Edges | None = self._loop and Edges.of(
+            program, binder.arenas, self._loop, self._skippable
+        )
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
         self._generation, self._skips = generation, skips
 
-    def _set_inputs(self, inputs: Sequence[Array]) -> None:
+    def _check_sizes(self, inputs: Sequence[Array]) -> None:
         if len(inputs) != len(self._inputs):
             raise InputError(f"the program takes {len(self._inputs)} inputs, not {len(inputs)}")
         for position, (given, place) in enumerate(zip(inputs, self._inputs, strict=True)):
             if given.nbytes != place.size:
                 raise InputError(f"input {position} has {given.nbytes} bytes, not {place.size}")
+
+    def _set_inputs(self, inputs: Sequence[Array]) -> None:
+        for position, (given, place) in enumerate(zip(inputs, self._inputs, strict=True)):
             if position not in self._kept or address_of(given) != address_of(place):
                 place[:] = given.ravel().view(np.uint8)
 
@@ -182,6 +213,12 @@ class Executor:
             for index, buffer in enumerate(self.program.buffers)
             if buffer.regions and (written_by[index] or buffer.memory == Memory.INPUT)
         )
+
+
+def checked_threads(threads: object) -> int:
+    if not isinstance(threads, int | np.integer) or threads < 1:
+        raise OptionError(f"threads is {threads!r}: give a whole number, 1 or more")
+    return int(threads)
 
 
 def _step(task: Launch | Transfer, bound: BoundLaunch | BoundTransfer) -> LoopEntry | None:

@@ -18,6 +18,8 @@ from qcompiler.tflite.reader import read_model
 from qcompiler.tflite.records import Tensor
 
 RunPartition = Callable[[Graph, int, Sequence[Array]], list[Array]]
+RunAt = Callable[[tuple[int, int], list[int]], bool]
+"""Runs a graph's partition on its inputs' and outputs' addresses, or tells that it cannot."""
 
 
 class Host:
@@ -30,12 +32,14 @@ class Host:
         self._interpreter: Any = None
         self._allocated: set[int] = set()
 
-    def run(self, graph: Graph, inputs: Sequence[Array], partition: RunPartition) -> list[Array]:
+    def run(
+        self, graph: Graph, inputs: Sequence[Array], partition: RunPartition, run_at: RunAt
+    ) -> list[Array]:
         def allocate(interpreter: Any) -> None:
             interpreter._interpreter.AllocateTensors(graph.index)
 
         # Lent for one run: kernels outlive their owner's last reference, and would keep it.
-        self._delegate.run_partition = partition
+        self._delegate.run_partition, self._delegate.run_at = partition, run_at
         try:
             with self._delegate.original_errors():
                 if self._interpreter is None:
@@ -50,7 +54,7 @@ class Host:
                 wrapper.Invoke(graph.index)
                 return [read_tensor(wrapper, index, graph.index) for index in graph.outputs]
         finally:
-            self._delegate.run_partition = None
+            self._delegate.run_partition = self._delegate.run_at = None
 
 
 def _check(remainder: bytes, graphs: Sequence[Graph]) -> None:
@@ -89,6 +93,7 @@ class _PartitionOps(Delegate):
     def __init__(self, graphs: Sequence[Graph]) -> None:
         super().__init__("qcompiler")
         self.run_partition: RunPartition | None = None
+        self.run_at: RunAt | None = None
         self._partitions = {
             partition_name(graph.index, number): (graph, number)
             for graph in graphs
@@ -114,13 +119,21 @@ class _Kernel:
     graph: Graph
     numbers: Sequence[int]
     outputs: Sequence[int]
+    edges: Sequence[int] = ()
+    """The tensors that a lone partition can use in place, once a run has checked them."""
 
     def prepare(self) -> None:
+        self.edges = ()
         for index in self.outputs:
             self.live.resize(index, self.graph.tensors[index].shape)
 
     def invoke(self) -> None:
-        assert self.owner.run_partition
+        assert self.owner.run_partition and self.owner.run_at
+        if self.edges:
+            tensors = self.live.context.tensors
+            addresses = [tensors[index].data for index in self.edges]
+            if all(addresses) and self.owner.run_at((self.graph.index, self.numbers[0]), addresses):
+                return
         values: dict[int, Array] = {}
         for number in self.numbers:
             partition = self.graph.partitions[number]
@@ -129,6 +142,10 @@ class _Kernel:
             values.update(zip(partition.outputs, results, strict=True))
         for index in self.outputs:
             self.live.array(index)[...] = values[index]
+        is_alone = len(self.numbers) == 1 and {*partition.outputs} == {*self.outputs}
+        edges = partition.inputs + partition.outputs
+        if is_alone and not partition.state and not any(map(self.live.is_dynamic, edges)):
+            self.edges = edges
 
     def free(self) -> None:
         pass

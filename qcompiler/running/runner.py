@@ -15,7 +15,7 @@ from qcompiler.running.kept import Slot, zero_of
 from qcompiler.running.tensors import TensorSpec, spec_of
 from qcompiler.runtime.binding import updated_in_place
 from qcompiler.runtime.blob import Blob
-from qcompiler.runtime.executor import Executor, Observer
+from qcompiler.runtime.executor import Executor, Observer, checked_threads
 from qcompiler.runtime.manifest import Graph, Partition, needs_litert
 from qcompiler.runtime.memory import Workspace, address_of
 
@@ -72,8 +72,7 @@ class Runner:
             kept = {slot.input: slot.array for slot in slots}
             inputs = list(map(kept.get, graph.inputs, inputs))
             if graph.index in self._with_cpu_nodes:
-                run_partition = partial(self.run_partition, options=options)
-                outputs = self._host(options.cpu_kernels).run(graph, inputs, run_partition)
+                outputs = self._run_in_litert(graph, inputs, options)
             else:
                 outputs = self._run_on_npu(graph, inputs, options)
             for array, _, result in slots:
@@ -85,6 +84,24 @@ class Runner:
     def keep(self, slots: Mapping[int, Sequence[Slot]]) -> None:
         """Give each graph's kept arrays. A run takes them as inputs, and returns them."""
         self._slots, self._executors = slots, {}
+
+    def _run_in_litert(
+        self, graph: Graph, inputs: Sequence[Array], options: RunOptions
+    ) -> list[Array]:
+        # A subclass with a `run_partition` of its own must see every run.
+        is_plain = type(self).run_partition is Runner.run_partition and not options.checked
+        threads = checked_threads(options.threads)
+
+        def run_at(key: tuple[int, int], addresses: list[int]) -> bool:
+            executor = self._executors.get(key)
+            if not (is_plain and executor and executor.takes_addresses):
+                return False
+            executor.run_at(addresses, threads)
+            return True
+
+        self._blob.check_unchanged()
+        run_partition = partial(self.run_partition, options=options)
+        return self._host(options.cpu_kernels).run(graph, inputs, run_partition, run_at)
 
     def _run_on_npu(
         self, graph: Graph, inputs: Sequence[Array], options: RunOptions

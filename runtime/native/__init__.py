@@ -51,6 +51,7 @@ class Loop:
         flat = [(step, call) for step, own in zip(steps, calls, strict=True) for call in own]
         blocks = [call.arguments + bytes(-len(call.arguments) % 8) for _, call in flat]
         self._arguments = np.frombuffer(b"".join(blocks), np.int64).copy()
+        self._first_words = [0, *accumulate(len(block) // 8 for block in blocks)]
         rows, address = [], self._arguments.ctypes.data
         for (step, call), block in zip(flat, blocks, strict=True):
             if step:
@@ -74,6 +75,11 @@ class Loop:
             reached = bisect_right(self._first_rows, row) - 1
             if self._status.value or row == self._first_rows[reached]:
                 return reached, self._status.value
+
+    def arguments(self, step: int) -> memoryview:
+        """Return the words that a step's call is given, which may be changed between runs."""
+        row = self._first_rows[step]
+        return self._arguments[self._first_words[row] : self._first_words[row + 1]].data
 
     def end_threads(self) -> None:
         """End the threads that `run` started."""

@@ -147,19 +147,53 @@ def test_the_largest_products_neither_saturate_nor_overflow():
 
 
 BYTE_KERNELS = [kernel for kernel in KERNELS if kernel.inputs[0].element_type == ElementType.QUINT8]
+HALF_KERNELS = [k for k in KERNELS if k.inputs[1].element_type == ElementType.FLOAT16]
+FLOAT_SUMS = next(k for k in HALF_KERNELS if k.outputs[0].element_type == ElementType.FLOAT32)
+
+
+def test_a_product_of_any_two_halves_is_exact():
+    """AMX splits them. Each sum here has one term, of any exponent and all eleven bits."""
+    rng, shape, depth = np.random.default_rng(0), (1, 5, 23, 50), 43
+    inputs = operands(rng, FLOAT_SUMS, Form.DENSE, depth, shape, [Axis(1)] * 2, 0)
+    x, weights = (rng.integers(1 << 16, size=t.shape, dtype=np.uint16) for t in inputs[:2])
+    x *= np.arange(depth) == rng.integers(depth, size=(*x.shape[:3], 1))
+    halves = (x.view(np.float16), weights.view(np.float16))
+    inputs[:2] = map(placed, [rng] * 2, FLOAT_SUMS.inputs, halves)
+    assert_equals_twin(rng, FLOAT_SUMS, inputs, shape)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((1, 20, 21, 40), Axis(3)), ((1, 90, 3, 8), Axis(3, 2))], ids=str
+)
+def test_float_sums_do_not_depend_on_the_threads(shape, axis):
+    rng = np.random.default_rng(0)
+    inputs = operands(rng, FLOAT_SUMS, Form.DENSE, 24, shape, [axis] * 2, 0)
+    halves = [rng.normal(size=tensor.shape).astype(np.float16) for tensor in inputs[:2]]
+    inputs[:2] = map(placed, [rng] * 2, FLOAT_SUMS.inputs, halves)
+    expected, result = (placed(rng, FLOAT_SUMS.outputs[0], np.zeros(shape, "f4")) for _ in range(2))
+    FLOAT_SUMS.function(RuntimeHandle(MACHINE), [expected], inputs)
+    for name in SETS:
+        handle = RuntimeHandle(MACHINE, instruction_set=name)
+        call(bound := FLOAT_SUMS.precompute(handle, [result], inputs), 1)
+        alone = result.read().copy()
+        call(bound, 7)
+        np.testing.assert_array_equal(result.read(), alone, name)
+        np.testing.assert_allclose(alone, expected.read(), atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize("rounds", [12, pytest.param(300, marks=pytest.mark.full)])
-def test_three_by_three_windows_equal_their_twin(rounds):
+@pytest.mark.parametrize("kernels", [BYTE_KERNELS, HALF_KERNELS], ids=["bytes", "halves"])
+def test_three_by_three_windows_equal_their_twin(kernels, rounds):
     """These take Winograd's products: odd edges, several patches and several panels."""
     rng = np.random.default_rng(rounds)
     for turn in range(rounds):
-        kernel, form = BYTE_KERNELS[turn % len(BYTE_KERNELS)], Form(int(rng.integers(3) == 0))
+        kernel, form = kernels[turn % len(kernels)], Form(int(rng.integers(3) == 0))
         depth = int(rng.choice([32, 64] if form == Form.GROUPED else [16, 17, 35, 64, 130, 530]))
         window = [Axis(3, before=int(before)) for before in rng.integers(3, size=2)]
         sizes = ([1, 2], [4, 5, 7, 19], [4, 7, 14, 33, 67], [1, 12, 32, 70])
         shape = tuple(int(rng.choice(own)) for own in sizes)
-        inputs = operands(rng, kernel, form, depth, shape, window, int(rng.integers(2)))
+        rounding = int(rng.integers(2)) * (kernels is BYTE_KERNELS)
+        inputs = operands(rng, kernel, form, depth, shape, window, rounding)
         assert_equals_twin(rng, kernel, inputs, shape)
 
 

@@ -128,6 +128,18 @@ def test_other_functions_of_two_operands(name, element):
     assert_equals_twin(f"q::QNN_{name}", result, [*inputs, clamp_for(element)])
 
 
+def test_hard_swish_of_every_half():
+    x = holding(np.arange(1 << 16, dtype=np.uint16).view(np.float16))
+    assert_equals_twin("q::QNN_HardSwish", blank(F16, x.shape), [x])
+
+
+@pytest.mark.parametrize(("source", "target"), [("i4", "i8"), ("i8", "i4"), ("i4", "f4")])
+def test_casts_of_wide_integers(source, target):
+    source, target = (ElementType.of(np.dtype(name)) for name in (source, target))
+    x = holding(random_values(np.random.default_rng(0), source, (1, 1, 3, 37)))
+    assert_equals_twin("q::StaticCast", blank(target, x.shape), [x, holding(np.int32(0))])
+
+
 @pytest.mark.parametrize("element", [U8, F16, F32, ElementType.INT64])
 def test_tables_of_bytes(element):
     rng = np.random.default_rng(3)

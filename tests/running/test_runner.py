@@ -26,6 +26,14 @@ def test_cpu_nodes_run_between_partitions(kernels):
     np.testing.assert_equal(outputs, reference_outputs(sandwich(), inputs))
 
 
+def test_later_runs_in_litert_s_own_memory_follow_their_inputs():
+    context = reloaded(sandwich())
+    for seed in range(5):
+        inputs = random_inputs(sandwich(), seed)
+        outputs = context.run(inputs, checked=seed == 2)
+        np.testing.assert_equal(outputs, reference_outputs(sandwich(), inputs))
+
+
 def test_unknown_cpu_kernels_are_refused():
     with pytest.raises(qc.OptionError, match="cpu_kernels is 'fast': choose from auto"):
         reloaded(sandwich()).run(random_inputs(sandwich()), cpu_kernels="fast")

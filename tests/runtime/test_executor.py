@@ -60,6 +60,15 @@ def test_a_program_runs_again_and_again_and_its_results_are_the_callers(instruct
     assert np.array_equal(second, RESIDUAL_RESULT + 2)
 
 
+@needs_loop
+def test_a_program_runs_on_the_callers_memory_and_then_on_its_own_again():
+    executor, result = residual().executor(), np.zeros_like(RESIDUAL_RESULT)
+    executor.run_at([IMAGE.ctypes.data, result.ctypes.data], 1)
+    [checked] = executor.run([IMAGE + 1], checked=True)
+    assert np.array_equal(result, RESIDUAL_RESULT)
+    assert np.array_equal(checked, RESIDUAL_RESULT + 2)
+
+
 @st.composite
 def boxes(draw):
     extent, source, target, *starts = ([] for _ in range(5))

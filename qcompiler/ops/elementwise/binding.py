@@ -43,6 +43,9 @@ class _Kind(IntEnum):
     ESTIMATED_SUM = 7
     PRODUCT = 8
     FLOAT_ADD = 9
+    HARD_SWISH = 17
+    INTEGERS = 18
+    INTEGERS_TO_FLOATS = 19
 
 
 # In the order of their kinds, from FLOAT_ADD on.
@@ -53,6 +56,11 @@ _FLOAT_FUNCTIONS = (
 _SIGNS = {functions.ADD: 1, functions.SUBTRACT: -1}
 
 _FLOAT_KINDS = {ElementType.FLOAT16: _Kind.TO_HALVES, ElementType.FLOAT32: _Kind.TO_FLOATS}
+_STATIC_CASTS = {
+    (ElementType.INT32, ElementType.INT64): _Kind.INTEGERS,
+    (ElementType.INT64, ElementType.INT32): _Kind.INTEGERS,
+    (ElementType.INT32, ElementType.FLOAT32): _Kind.INTEGERS_TO_FLOATS,
+}
 _INTEGER_RANGES = {ElementType.QUINT8: (0, 255), ElementType.QINT16: (-32768, 32767)}
 _STEP = struct.Struct("=16i3f")
 _ESTIMATE_BITS = 20
@@ -137,9 +145,15 @@ def bind_unary(
         if (x.layout, result.layout) == NARROWING:
             return _reblock(handle, result, x, step)
         return _call(handle, result, [x], step)
-    if x.type.size <= 2:
-        return bind_table(handle, result, x, _table(evaluate, result, [x], parameters))
-    return None
+    if evaluate is functions.STATIC_CAST and (kind := _STATIC_CASTS.get((x.type, result.type))):
+        is_unsigned = parameters[0].read().any()
+        return None if is_unsigned else _call(handle, result, [x], _packed(_Instruction(kind)))
+    if x.type.size > 2:
+        return None
+    table = _table(evaluate, result, [x], parameters)
+    if evaluate is functions.HARD_SWISH and x.type == result.type == ElementType.FLOAT16:
+        return _call(handle, result, [x], _packed(_Instruction(_Kind.HARD_SWISH)), table)
+    return bind_table(handle, result, x, table)
 
 
 def _reblock(handle: RuntimeHandle, result: Tensor, x: Tensor, detail: Array) -> NativeCall | None:

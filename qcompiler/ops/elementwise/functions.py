@@ -198,6 +198,9 @@ CAST = Function("QNN_Cast", None, _cast)
 STATIC_CAST = Function("StaticCast", None, _static_cast, constants=("is_unsigned",))
 QUANTIZE = Function("QNN_Quantize", None, _quantize)
 DEQUANTIZE = Function("QNN_Dequantize", None, lambda _, x: x.real)
+HARD_SWISH = Function(
+    "QNN_HardSwish", _hard_swish, _by_width(quantized.hard_swish, sampled(_hard_swish))
+)
 
 # Blobs hold positions in this list, so it only grows at its end.
 FUNCTIONS = (
@@ -223,7 +226,7 @@ FUNCTIONS = (
     Function("QNN_Floor", np.floor),
     Function("QNN_Ceil", np.ceil),
     Function("QNN_Round", np.rint),
-    Function("QNN_HardSwish", _hard_swish, _by_width(quantized.hard_swish, sampled(_hard_swish))),
+    HARD_SWISH,
     Function("ShiftRight", None, quantized.shift_right, constants=("bits",)),
     _smooth("Sigmoid", _sigmoid, _by_width(sampled(_sigmoid), curves.sigmoid_16)),
     _smooth("Tanh", _tanh, _by_width(sampled(_tanh), curves.tanh_16)),

@@ -43,7 +43,7 @@ INLINE void lay_tiles(struct tiling *t, struct patch patch, const uint8_t *stage
     int runs_on = row_stride % stride == 0 && running <= across * patch.height;
     t->count = runs_on ? running : across * patch.height;
     t->stride = stride, t->width = runs_on ? width : across * TILE;
-    for (int64_t n = 0; n < MIN(t->count, MOST_TILES); n++)
+    for (int64_t n = 0; n < t->count; n++)
         t->starts[n] = staged + (runs_on ? n * TILE * stride
                                          : n / across * row_stride + n % across * TILE * stride);
 }

@@ -80,6 +80,9 @@ INLINE void size_patches(const struct convolution *c, struct plan *p, int64_t pi
     p->width = round_up(even_piece(c->output.width, widest), 2);
     if (!by_winograd) p->width = MIN(p->width, c->output.width); // It stages whole quartets.
     p->height = round_up(even_piece(height, MAX(most / p->width / rows, 1) * rows), rows);
+#if HAS_AMX
+    if (p->method == BY_AMX) p->height = MIN(p->height, MOST_TILES / pieces_of(p->width, TILE));
+#endif
     while (p->height > rows && p->height * p->width >= FEWEST_PIXELS) {
         int64_t items = items_of(&c->output, p);
         if (items % parts == 0 || items > 3 * parts) break;
@@ -265,15 +268,12 @@ INLINE int suits_amx(const struct convolution *c, enum arithmetic kind) {
     return c->input.type == FLOAT16 && pixels >= 8 && neighbours >= 12;
 }
 
-// Readies a staged patch for AMX, unless too much of its tiles would lie outside it.
-INLINE int tile_patch(const struct convolution *c, struct plan *p, struct patch patch,
-                      enum arithmetic kind) {
+INLINE void tile_patch(const struct convolution *c, struct plan *p, struct patch patch,
+                       enum arithmetic kind) {
     lay_tiles(&p->tiling, patch, p->staged, p->columns.result_step * p->pitch,
               p->rows.result_step * p->row_pitch);
-    if (p->tiling.count > MOST_TILES) return 0;
     if (kind == FLOATS)
         split_staged(p->staged, staged_size(c->rows, p->rows, patch.height) * p->row_pitch);
-    return 1;
 }
 #endif
 
@@ -288,7 +288,8 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
     const uint8_t *weights = c->weights + matrix * p->steps * step_bytes;
     int64_t count = patch.height * patch.width;
     int64_t lanes = MIN(c->output.channels - patch.group * LANES, LANES);
-    struct product product = {p->pixels, .sums = p->sums, .pixel_count = count, .lanes = lanes};
+    struct product product = {p->pixels, .sums = p->sums, .pixel_count = count, .lanes = lanes,
+                              .has_fours = p->tap_steps % 4 == 0 || p->tap_steps == p->steps};
     words excess = {0}, *restrict sums = p->sums;
     wide_sums *restrict totals = p->totals;
     if (activations == OF_SHORTS) memset(totals, 0, count * sizeof *totals);
@@ -349,9 +350,9 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
         stage(c, &p, whole, activations, kind, set);
         if (by_winograd)
             transform_inputs(c, p.workings, patch, p.staged, p.pitch, p.row_pitch, kind);
-        int by_amx = ON_AMX(has_amx ? tile_patch(c, &p, patch, kind) :) 0;
+        ON_AMX(if (has_amx) tile_patch(c, &p, patch, kind);)
         ON_X86(if (weight_zero) find_pixel_excess(c, &p, patch.height * patch.width, weight_zero);)
-        do make_patch(c, &p, patch, by_amx, weight_zero != 0, activations, kind, set);
+        do make_patch(c, &p, patch, has_amx, weight_zero != 0, activations, kind, set);
         while (++item < end && ++patch.group < groups && c->form != GROUPED);
     }
     ON_AMX(if (has_amx) stop_amx();)

@@ -40,6 +40,18 @@ AVX2 static inline void widen_quads_avx2(const uint8_t *from, int64_t steps, wor
         }
     }
 }
+
+// The host's own conversion. Returns 0 if that was wrong for any half.
+AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, words *panel) {
+    __m256i top = _mm256_set1_epi16(TOP_EXPONENT), highest = {0};
+    for (int64_t step = 0; step < steps; step++, from += 2 * LANES) {
+        UNROLLED for (int v = 0; v < 4; v++)
+            ((__m256 *)&panel[step])[v] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + v));
+        UNROLLED for (int v = 0; v < 2; v++)
+            highest = _mm256_max_epu16(highest, _mm256_loadu_si256((const __m256i *)from + v) & top);
+    }
+    return !has_top_avx2(highest);
+}
 #endif
 
 // Each row of four bytes makes two of pairs, less the zero point.
@@ -72,6 +84,7 @@ INLINE void split_pairs(const uint8_t *restrict from, int64_t steps, words *rest
 
 INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *restrict panel,
                          enum set set) {
+    ON_X86(if (set == SET_AVX2 && widen_ordinary_avx2(from, steps, panel)) return;)
     for (int64_t step = 0; step < steps; step++) {
         const uint16_t *halves = (const uint16_t *)from + step * LANES;
         ON_X86(if (set >= SET_AVX512) widen_halves_avx512(panel[step].floats, halves);)

@@ -226,7 +226,7 @@ INLINE void integer_result(const struct depthwise *a, const struct strip *strip,
 }
 
 // Defines `float_results_SET`, which keeps the sums of `count` results in registers.
-#define FLOAT_RESULTS(set, target, bytes, maximum, minimum)                                    \
+#define FLOAT_RESULTS(set, target, bytes, mm)                                                  \
     target static inline void float_results_##set(const struct weights *w, int64_t at,         \
                                                   int64_t step, const int count, float low,    \
                                                   float high, float *results) {                \
@@ -237,17 +237,17 @@ INLINE void integer_result(const struct depthwise *a, const struct strip *strip,
         for (int64_t tap = 0; tap < w->count; tap++) {                                         \
             const uint8_t *pixel = w->taps[tap] + at;                                          \
             UNROLLED for (int k = 0; k < count * ROW; k++)                                     \
-                sums[k] += ((vector *)(pixel + k / ROW * step))[k % ROW] *                     \
-                           ((vector *)w->floats[tap])[k % ROW];                                \
+                sums[k] = mm##_fmadd_ps(((vector *)(pixel + k / ROW * step))[k % ROW],         \
+                                        ((vector *)w->floats[tap])[k % ROW], sums[k]);         \
         }                                                                                      \
         UNROLLED for (int k = 0; k < count * ROW; k++)                                         \
-            ((vector *)results)[k] = minimum(highs, maximum(lows, sums[k]));                   \
+            ((vector *)results)[k] = mm##_min_ps(highs, mm##_max_ps(lows, sums[k]));           \
     }
 
 #if defined(__x86_64__)
 // As in `clamp_float`, a NaN in the second operand passes through.
-FLOAT_RESULTS(avx512, AVX512, 64, _mm512_max_ps, _mm512_min_ps)
-FLOAT_RESULTS(avx2, AVX2, 32, _mm256_max_ps, _mm256_min_ps)
+FLOAT_RESULTS(avx512, AVX512, 64, _mm512)
+FLOAT_RESULTS(avx2, AVX2, 32, _mm256)
 #endif
 
 INLINE void float_results(const struct depthwise *a, const struct strip *strip,

@@ -8,6 +8,7 @@ enum kind {
     OFFSET, LOOK_UP, LOOK_UP_PAIRS, TO_HALVES, TO_FLOATS, QUANTIZE, SUM, ESTIMATED_SUM, PRODUCT,
     FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE,
     FLOAT_MAXIMUM, FLOAT_MINIMUM, FLOAT_PRELU, FLOAT_SQUARED_DIFFERENCE,
+    HARD_SWISH, INTEGERS, INTEGERS_TO_FLOATS,
 };
 
 // Each array of three is for the two operands, then the result.
@@ -96,22 +97,18 @@ INLINE void exact(struct step step, struct run run, int is_sum, int size, enum s
     EACH_GROUP exact_group(step, run, at, is_sum, size);
 }
 
-INLINE float real_at(const uint8_t *from, int64_t at, int size) {
-    float real;
-    if (size == 2) return widen_half(centred(from, at, 0, 2));
-    memcpy(&real, from + 4 * at, 4);
-    return real;
-}
-
 INLINE void load_reals(float *to, const uint8_t *from, int size, enum set set) {
-    ON_X86(if (set != SET_PORTABLE && size == 2) return widen_halves_avx2(to, (const void *)from);)
-    EACH_LANE to[lane] = real_at(from, lane, size);
+    if (size == 4) return copy_lanes(to, from, 4, set);
+    ON_X86(if (set >= SET_AVX512) return widen_halves_avx512(to, (const void *)from);)
+    ON_X86(if (set == SET_AVX2) return widen_halves_avx2(to, (const void *)from);)
+    EACH_LANE to[lane] = widen_half(centred(from, lane, 0, 2));
 }
 
 INLINE void store_reals(uint8_t *to, const float *from, int size, enum set set) {
     uint16_t halves[LANES];
-    if (size == 4) return (void)memcpy(to, from, 4 * LANES);
-    ON_X86(if (set != SET_PORTABLE) return round_to_halves_avx2((void *)to, from);)
+    if (size == 4) return copy_lanes(to, from, 4, set);
+    ON_X86(if (set >= SET_AVX512) return round_to_halves_avx512((void *)to, from);)
+    ON_X86(if (set == SET_AVX2) return round_to_halves_avx2((void *)to, from);)
     EACH_LANE halves[lane] = round_to_half(from[lane]);
     memcpy(to, halves, sizeof halves);
 }
@@ -176,6 +173,15 @@ INLINE void quantize(struct step step, struct run run, int from, int to, enum se
     }
 }
 
+// From signed integers of 32 or 64 bits, as C converts them.
+INLINE void convert_integers(struct run run, int from, int to, int gives_floats) {
+    for (int64_t at = 0; at < run.length; at++) {
+        int32_t value;
+        memcpy(&value, run.a + at * from, sizeof value);
+        memcpy(run.to + at * to, gives_floats ? (void *)&(float){value} : &(int64_t){value}, to);
+    }
+}
+
 INLINE void look_up(const uint8_t *table, struct run run, int from, int to) {
 #pragma GCC unroll 8
     for (int64_t at = 0; at < run.length; at++) {
@@ -204,6 +210,12 @@ INLINE void apply(struct step step, const uint8_t *table, struct run run, int fr
     case OFFSET:
         for (int64_t at = 0; at < run.length; at++) run.to[at] = run.a[at] + step.zeros[2];
         return;
+    case HARD_SWISH: // It has its table too.
+        ON_X86(if (set != SET_PORTABLE) return hard_swish_avx2(step, run);)
+        return look_up(table, run, 2, 2);
+    case INTEGERS:
+        return to == 8 ? convert_integers(run, 4, 8, 0) : convert_integers(run, 8, 4, 0);
+    case INTEGERS_TO_FLOATS: return convert_integers(run, 4, 4, 1);
     case LOOK_UP:
         ON_X86(if (set != SET_PORTABLE && from == 1 && to == 1) return look_up_avx2(table, run);)
         return from == 1 ? look_up_any(table, run, 1, to) : look_up_any(table, run, 2, to);

@@ -108,6 +108,9 @@ AVX2 INLINE __m256 combine_avx2(int kind, __m256 a, __m256 b) {
     case FLOAT_MINIMUM: return _mm256_min_ps(a, b);
     case FLOAT_PRELU:
         return _mm256_blendv_ps(a * b, a, _mm256_cmp_ps(a, _mm256_setzero_ps(), _CMP_GE_OQ));
+    case HARD_SWISH:
+        b = _mm256_min_ps(_mm256_max_ps(a + 3, _mm256_setzero_ps()), _mm256_set1_ps(6));
+        return a * b / 6;
     default: return (a - b) * (a - b);
     }
 }
@@ -150,4 +153,8 @@ AVX2 static inline void halves_avx2(struct step step, struct run run, int kind) 
         halves_loop_avx2(step, run, kind, 1);
     else
         halves_loop_avx2(step, run, kind, 0);
+}
+
+AVX2 static inline void hard_swish_avx2(struct step step, struct run run) {
+    halves_loop_avx2(step, run, HARD_SWISH, 1);
 }

@@ -21,6 +21,7 @@ struct product {
     const uint8_t *panel;
     words *sums; // A row for each pixel.
     int64_t pixel_count, steps, lanes, accumulates;
+    int64_t has_fours;    // Whether each four steps take neighbouring words.
     const uint8_t *ahead; // Weights that are wanted next, to be fetched meanwhile.
     int64_t ahead_bytes;
 };
@@ -38,51 +39,59 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
 // Or the compiler steps a variable of its own for each element, and keeps them all on the stack.
 #define FORGET_ORIGIN(pointer) __asm__("" : "+r"(pointer))
 
+#define MULTIPLY_STEP(vector, step, offset)                                                        \
+    UNROLLED for (int v = 0; v < vectors; v++) weights[v] = ((const stored *)panel)[v];            \
+    UNROLLED for (int i = 0; i < count; i++) {                                                     \
+        vector word = (vector){0} + *(const any_word *)(pixels[i] + (offset));                     \
+        UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = step(sums[i][v], word, weights[v]); \
+    }                                                                                              \
+    panel += sizeof(words);
+
 // Defines `name(product)`, which keeps the sums of PIXELS pixels x VECTORS vectors in registers.
-#define MULTIPLY(name, target, vector, step, PIXELS, VECTORS)                                   \
-    target INLINE void name##_tile(const struct product *p, int64_t first, int64_t at,          \
-                                   const int count, const int vectors) {                        \
-        typedef vector __attribute__((may_alias, aligned(1))) stored;                           \
-        enum { ROW = sizeof(words) / sizeof(vector) };                                          \
-        const uint8_t *pixels[PIXELS], *panel = p->panel + at * sizeof(vector);                 \
-        const uint8_t *const *listed = p->pixels + first;                                       \
-        stored *out = (stored *)&p->sums[first] + at;                                           \
-        vector sums[PIXELS][VECTORS];                                                           \
-        FORGET_ORIGIN(listed);                                                                  \
-        FORGET_ORIGIN(out);                                                                     \
-        UNROLLED for (int i = 0; i < count; i++) {                                              \
-            pixels[i] = listed[i];                                                              \
-            UNROLLED for (int v = 0; v < vectors; v++)                                          \
-                sums[i][v] = p->accumulates ? (vector)out[i * ROW + v] : (vector){0};           \
-        }                                                                                       \
-        const int64_t *offset = p->offsets, *end = offset + p->steps;                           \
-        do {                                                                                    \
-            vector weights[VECTORS];                                                            \
-            UNROLLED for (int v = 0; v < vectors; v++) weights[v] = ((const stored *)panel)[v]; \
-            UNROLLED for (int i = 0; i < count; i++) {                                          \
-                vector word = (vector){0} + *(const any_word *)(pixels[i] + *offset);           \
-                UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] =                         \
-                    step(sums[i][v], word, weights[v]);                                         \
-            }                                                                                   \
-            panel += sizeof(words);                                                             \
-        } while (++offset < end);                                                               \
-        UNROLLED for (int i = 0; i < count; i++)                                                \
-            UNROLLED for (int v = 0; v < vectors; v++) out[i * ROW + v] = sums[i][v];           \
-    }                                                                                           \
-    target INLINE void name##_pixels(const struct product *p, int64_t first, const int count) {  \
-        int64_t at = 0, needed = (p->lanes * 4 + sizeof(vector) - 1) / sizeof(vector);           \
-        for (; needed - at > VECTORS / 2; at += VECTORS)                                         \
-            name##_tile(p, first, at, count, VECTORS);                                           \
-        if (at < needed) name##_tile(p, first, at, count, VECTORS / 2);                          \
-    }                                                                                            \
-    target __attribute__((noinline)) static void name(const struct product *p) {                 \
-        int64_t first = 0, count = p->pixel_count;                                               \
-        int64_t lines = lines_ahead(p, MAX(count / PIXELS, 1));                                  \
-        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS)          \
-            fetch_ahead(&ahead, lines), name##_pixels(p, first, PIXELS);                         \
+// Fewer pixels take more vectors, so that no product waits for the one before.
+#define MULTIPLY(name, target, vector, step, PIXELS, VECTORS)                                      \
+    target INLINE void name##_tile(const struct product *p, int64_t first, int64_t at,             \
+                                   const int count, const int vectors) {                           \
+        typedef vector __attribute__((may_alias, aligned(1))) stored;                              \
+        enum { ROW = sizeof(words) / sizeof(vector) };                                             \
+        const uint8_t *pixels[PIXELS], *panel = p->panel + at * sizeof(vector);                    \
+        const uint8_t *const *listed = p->pixels + first;                                          \
+        stored *out = (stored *)&p->sums[first] + at;                                              \
+        vector sums[PIXELS][2 * VECTORS], weights[2 * VECTORS];                                    \
+        FORGET_ORIGIN(listed);                                                                     \
+        FORGET_ORIGIN(out);                                                                        \
+        UNROLLED for (int i = 0; i < count; i++) {                                                 \
+            pixels[i] = listed[i];                                                                 \
+            UNROLLED for (int v = 0; v < vectors; v++)                                             \
+                sums[i][v] = p->accumulates ? (vector)out[i * ROW + v] : (vector){0};              \
+        }                                                                                          \
+        const int64_t *offset = p->offsets, *end = offset + p->steps;                              \
+        if (sizeof(vector) > 16 && count == PIXELS && p->has_fours)                                \
+            for (const int64_t *last = end - 4; offset <= last; offset += 4) {                     \
+                int64_t first_word = *offset;                                                      \
+                UNROLLED for (int k = 0; k < 4; k++) {                                             \
+                    FORGET_ORIGIN(first_word);                                                     \
+                    MULTIPLY_STEP(vector, step, first_word + 4 * k)                                \
+                }                                                                                  \
+            }                                                                                      \
+        for (; offset < end; offset++) { MULTIPLY_STEP(vector, step, *offset) }                    \
+        UNROLLED for (int i = 0; i < count; i++)                                                   \
+            UNROLLED for (int v = 0; v < vectors; v++) out[i * ROW + v] = sums[i][v];              \
+    }                                                                                              \
+    target INLINE void name##_pixels(const struct product *p, int64_t first, const int count) {    \
+        int64_t at = 0, needed = (p->lanes * 4 + sizeof(vector) - 1) / sizeof(vector);             \
+        const int most = sizeof(vector) == 32 && count <= 2 ? 2 * VECTORS : VECTORS;               \
+        for (; needed - at > most / 2; at += most) name##_tile(p, first, at, count, most);         \
+        if (at < needed) name##_tile(p, first, at, count, most / 2);                               \
+    }                                                                                              \
+    target __attribute__((noinline)) static void name(const struct product *p) {                   \
+        int64_t first = 0, count = p->pixel_count;                                                 \
+        int64_t lines = lines_ahead(p, MAX(count / PIXELS, 1));                                    \
+        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS)            \
+            fetch_ahead(&ahead, lines), name##_pixels(p, first, PIXELS);                           \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
-        if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                          \
-        if (count > first) name##_pixels(p, first, 1);                                           \
+        if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                            \
+        if (count > first) name##_pixels(p, first, 1);                                             \
     }
 
 typedef int32_t ints4 __attribute__((vector_size(16)));

@@ -64,6 +64,7 @@ INLINE void each_row(const void *arguments, uint32_t part, uint32_t parts, row_f
 INLINE int64_t fill_lanes(int32_t *values, int64_t depth, int32_t value) {
     int64_t whole = (depth - 1) / LANES * LANES;
     int32_t used = depth - whole;
+    if (used == LANES) return depth;
     EACH_LANE values[whole + lane] = value ^ ((values[whole + lane] ^ value) & -(lane < used));
     return whole + LANES;
 }
@@ -135,24 +136,38 @@ INLINE void short_softmax(const struct softmax *a, int32_t *values, int64_t dept
         values[c] = MIN((values[c] * inverse + (int64_t)(1ull << shift >> 1)) >> shift, INT16_MAX);
 }
 
+INLINE float sum_of_lanes(const float *lanes) {
+    typedef float __attribute__((vector_size(32), aligned(4), may_alias)) eight;
+    const eight *eights = (const eight *)lanes;
+    eight s = (eights[0] + eights[2]) + (eights[1] + eights[3]);
+    return ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+}
+
+INLINE float multiply_add(float a, float b, float c, enum set set) {
+    return set == SET_PORTABLE ? a * b + c : __builtin_fmaf(a, b, c);
+}
+
 // Within 3e-7 of exp, in a form that vectorizes. It is 0 where exp is not a normal number.
-INLINE float exponential(float x) {
+INLINE float exponential(float x, int may_be_nan, enum set set) {
     // Integers make the choices here: GCC will not vectorize one between floats that may trap.
     union float_bits given = {x}, limit = {88.0f};
     int32_t size = given.bits & INT32_MAX, most = limit.bits;
     limit.bits = MIN(size, most) | (given.bits & 0x80000000);
     float held = limit.real;
-    union float_bits rounded = {held * 1.44269504f + 0x1.8p23f};
+    union float_bits rounded = {multiply_add(held, 1.44269504f, 0x1.8p23f, set)};
     union float_bits power = {.bits = (rounded.bits + 127) << 23};
-    float twos = rounded.real - 0x1.8p23f, r = held - twos * 0.693359375f + twos * 2.12194440e-4f;
-    float tail = 1 / 6.0f + r * (1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f)));
-    union float_bits result = {power.real * (1 + r * (1 + r * (0.5f + r * tail)))};
-    result.bits |= -is_nan(given.bits);
+    float twos = rounded.real - 0x1.8p23f, series = 1 / 720.0f;
+    float r = multiply_add(twos, 2.12194440e-4f, multiply_add(twos, -0.693359375f, held, set), set);
+    const float terms[] = {1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
+    UNROLLED for (int at = 0; at < 6; at++) series = multiply_add(series, r, terms[at], set);
+    union float_bits result = {power.real * series};
+    if (may_be_nan) result.bits |= -is_nan(given.bits);
     return result.real;
 }
 
-INLINE void float_softmax(const struct softmax *a, union buffer *row, int64_t depth, int is_log) {
-    float *values = row->floats, beta = *(const float *)a->table, sums[LANES] = {0}, total = 0;
+INLINE void float_softmax(const struct softmax *a, union buffer *row, int64_t depth, int is_log,
+                          int type, enum set set) {
+    float *values = row->floats, beta = *(const float *)a->table, sums[LANES] = {0};
     int64_t padded = fill_lanes(row->ints, depth, row->ints[0]);
     int32_t top = INT32_MIN;
     for (int64_t c = 0; c < padded / LANES * LANES; c++) top = MAX(top, ordered(row->ints[c]));
@@ -161,15 +176,16 @@ INLINE void float_softmax(const struct softmax *a, union buffer *row, int64_t de
         int32_t used = depth - c;
         EACH_LANE {
             float below = (values[c + lane] - peak) * beta;
-            union float_bits term = {exponential(below)};
+            union float_bits term = {exponential(below, type == FLOAT32, set)};
             term.bits &= -(lane < used);
             sums[lane] += term.real;
             values[c + lane] = is_log ? below : term.real;
         }
     }
-    EACH_LANE total += sums[lane];
+    float total = sum_of_lanes(sums);
     float factor = is_log ? 1 : 1 / total, offset = is_log ? logf(total) : 0;
-    for (int64_t c = 0; c < padded; c++) values[c] = values[c] * factor - offset;
+    for (int64_t c = 0; c < padded; c += LANES)
+        EACH_LANE values[c + lane] = values[c + lane] * factor - offset;
 }
 
 INLINE void softmax(const void *arguments, union buffer *row, int64_t depth, struct row results,
@@ -177,8 +193,8 @@ INLINE void softmax(const void *arguments, union buffer *row, int64_t depth, str
     const struct softmax *a = arguments;
     if (type == UINT8) byte_softmax(a, row->ints, depth);
     if (type == INT16) short_softmax(a, row->ints, depth);
-    if (is_float(type) && a->is_log) float_softmax(a, row, depth, 1);
-    if (is_float(type) && !a->is_log) float_softmax(a, row, depth, 0);
+    if (is_float(type) && a->is_log) float_softmax(a, row, depth, 1, type, set);
+    if (is_float(type) && !a->is_log) float_softmax(a, row, depth, 0, type, set);
     for (int64_t c = 0; c < depth; c += LANES, next_group(&results, depth - c)) {
         if (is_float(type))
             store_floats(&results, x, row->floats + c, type, set);
@@ -197,17 +213,14 @@ INLINE float term_of(float value, enum term term) {
 
 // Takes `mean` off a row whose last lanes hold zeros, and returns the sum of its terms.
 INLINE float centred_sum(float *values, int64_t depth, float mean, enum term term) {
-    float sums[LANES] = {0}, total = 0;
+    float sums[LANES] = {0};
     if (mean != 0)
         for (int64_t c = 0; c < depth; c++) values[c] -= mean;
     for (int64_t c = 0; c < depth; c += LANES) {
         ONE_STEP_AT_A_TIME;
         EACH_LANE sums[lane] += term_of(values[c + lane], term);
     }
-    for (int half = LANES / 2; half >= 8; half /= 2)
-        for (int lane = 0; lane < half; lane++) sums[lane] += sums[lane + half];
-    for (int lane = 0; lane < 8; lane++) total += sums[lane];
-    return total;
+    return sum_of_lanes(sums);
 }
 
 INLINE void row_norm(const void *arguments, union buffer *row, int64_t depth, struct row results,

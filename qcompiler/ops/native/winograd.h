@@ -145,7 +145,8 @@ INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struc
     int64_t tap_bytes = tap_steps * 2 * LANES;
     const uint8_t *quartets[MOST_QUARTETS];
     for (int64_t n = 0; n < count; n++) quartets[n] = w->inputs + n * pitch;
-    struct product product = {quartets, offsets, .pixel_count = count, .lanes = lanes};
+    struct product product = {quartets, offsets, .pixel_count = count, .lanes = lanes,
+                              .has_fours = 1};
     for (int64_t first = 0; first < tap_steps; first += WINOGRAD_STEPS) {
         product.steps = MIN(tap_steps - first, WINOGRAD_STEPS), product.accumulates = first;
         transform_weights(c, w, weights + first * 2 * LANES, tap_bytes, product.steps, kind, set);
