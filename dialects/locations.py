@@ -20,11 +20,12 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 _LONGEST_NAME = 40
+_NO_CHILD = NoneAttr()
 
 
 @lru_cache(maxsize=1 << 12)
 def node_location(index: int, label: str = "") -> NameLoc:
-    return NameLoc(StringAttr(f"{index}:{label}"), NoneAttr())
+    return NameLoc(StringAttr(f"{index}:{label}"), _NO_CHILD)
 
 
 def fused(locations: Iterable[Attribute]) -> LocationAttr:

@@ -42,10 +42,8 @@ def sections_of(constants: Sequence[Array]) -> Sections:
 
 def joined(pieces: Sequence[Array]) -> Array:
     """Return byte arrays end to end, without a copy if that is how they lie."""
-    if all(
-        a.ctypes.data + a.size == b.ctypes.data and _owner(a) is _owner(b)
-        for a, b in pairwise(pieces)
-    ):
+    places = ((piece.ctypes.data, piece.size, _owner(piece)) for piece in pieces)
+    if all(at + size == b[0] and owner is b[2] for (at, size, owner), b in pairwise(places)):
         return _extended(pieces[0], sum(piece.size for piece in pieces))
     whole = np.concatenate(pieces)
     whole.flags.writeable = False

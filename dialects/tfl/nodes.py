@@ -78,7 +78,7 @@ class Option:
         return self.default if attribute is None else self.plain(attribute)
 
     def __set__(self, op: Operation, value: Any) -> None:
-        if isinstance(value, list | np.ndarray | bytearray):
+        if isinstance(value, (list, np.ndarray, bytearray)):
             value = bytes(value) if self._type is bytes else tuple(np.ravel(value).tolist())
         if value == self.default:
             op.properties.pop(self.key, None)
@@ -88,7 +88,7 @@ class Option:
     def plain(self, attribute: Any) -> Any:
         if type(attribute) is StringAttr and self._type is not bytes:
             return attribute.data
-        if isinstance(attribute, IntegerAttr | builtin.FloatAttr):
+        if isinstance(attribute, (IntegerAttr, builtin.FloatAttr)):
             return self._type(attribute.value.data)
         if isinstance(attribute, SymbolRefAttr):
             return attribute.root_reference.data

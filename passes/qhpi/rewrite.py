@@ -9,7 +9,8 @@ becomes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qcompiler.passes.qhpi.conversions import CAST, cancel_casts, convert_for_kernels
 from qcompiler.passes.qhpi.graph.callbacks import build, check_results, failure
@@ -52,7 +53,7 @@ def taken_by_plugins(graph: Graph) -> set[int]:
     return {note.node for note in graph.notes if note.stage == PACKAGE_STAGE}
 
 
-class _Rewrite(NamedTuple):
+class _Rewrite(Struct, frozen=True):
     stage: str
     call: Callable[[Node], object]
     owner: str = ""
@@ -107,8 +108,9 @@ def rewrite(graph: Graph, rewrites: Callable[[Node], list[_Rewrite]]) -> bool:
         op, depth = pending.pop()
         if op not in live:
             continue
-        for stage, function, owner in rewrites(op):
-            if (results := build(op, stage, function, owner=owner)) != op.results:
+        for own in rewrites(op):
+            stage, owner = own.stage, own.owner
+            if (results := build(op, stage, own.call, owner=owner)) != op.results:
                 break
         else:
             settled.append(op)

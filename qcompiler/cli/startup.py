@@ -4,19 +4,30 @@ import atexit
 import dataclasses
 import gc
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+_LARGE = ("xdsl.", "qcompiler.", "numpy.")
 
 
 def tune_process(is_compile: bool) -> None:
     """Imports and a compile leave little garbage, and the system frees it faster than Python."""
     gc.set_threshold(0 if is_compile else 50_000)
-    atexit.register(gc.freeze)
+    atexit.register(_leave_to_the_system)
     if is_compile:  # It multiplies no matrices, so NumPy need not start a thread for each core.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if generate := vars(dataclasses).get("_create_fn"):  # Up to Python 3.12.
         vars(dataclasses)["_create_fn"] = partial(_deferred, generate)
+
+
+def _leave_to_the_system() -> None:
+    """Python never frees a frozen cycle, so it then leaves what the large libraries hold."""
+    modules = (own for name, own in sys.modules.copy().items() if name.startswith(_LARGE))
+    kept: list[object] = [vars(module).copy() for module in modules if module]
+    kept.append(kept)
+    gc.freeze()
 
 
 def _deferred(generate: Callable[..., Any], name: str, *source: Any, **scope: Any) -> Any:

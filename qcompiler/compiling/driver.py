@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 from msgspec.structs import replace
 from xdsl.dialects.builtin import ModuleOp
 
@@ -111,7 +110,9 @@ def _detached(blob: Blob, source: ModelSource | ModuleOp) -> Blob:
             return blob
         if isinstance(source, str | os.PathLike):
             return replace(blob, file=WatchedFile(split_member(source)[0]))
-    arrays = [np.frombuffer(a.tobytes(), np.uint8) if is_borrowed(a) else a for a in arrays]
+    arrays = [array.copy() if is_borrowed(array) else array for array in arrays]
+    for array in arrays:
+        array.flags.writeable = False
     return replace(blob, constants=Sections(arrays, ranges).constants())
 
 

@@ -274,7 +274,7 @@ class Registry:
 
 def is_public(op: str) -> bool:
     """Only the built-in package knows its ops beyond the `QNN_` ones."""
-    return not op.startswith("q::") or op.startswith("q::QNN_")
+    return op.startswith("q::QNN_") or not op.startswith("q::")
 
 
 def _claims_of(package: OpPackage) -> list[tuple[str, str]]:

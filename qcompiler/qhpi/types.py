@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,21 +44,21 @@ class ElementType(IntEnum):
     ANY = 240
     INVALID = 241
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type of the stored values."""
         return _DTYPES[self]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes per element, or 0 for a type that stores nothing."""
         return _SIZES.get(self, 0)
 
-    @property
+    @cached_property
     def is_quantized(self) -> bool:
         return self.name.startswith("Q")
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self in (ElementType.FLOAT16, ElementType.FLOAT32)
 
@@ -129,7 +130,7 @@ class OutputDef(NamedTuple):
     quant: QuantParameters = QuantParameters()
 
     def with_shape(self, shape: Shape) -> "OutputDef":
-        return OutputDef(self.type, tuple(shape), self.quant)
+        return tuple.__new__(OutputDef, (self.type, tuple(shape), self.quant))  # Twice as fast.
 
     @property
     def size(self) -> int:

@@ -185,8 +185,7 @@ class Node:
 
     def input(self, position: int) -> Tensor:
         """Return an input that the op cannot do without."""
-        tensor = self.optional_input(position)
-        if tensor is None:
+        if position >= len(self.inputs) or (tensor := self.inputs[position]) is None:
             raise ModelError(f"{self} lacks input {position}")
         return tensor
 
@@ -195,7 +194,7 @@ class Node:
 
     @property
     def present_inputs(self) -> list[Tensor]:
-        return [tensor for tensor in self.inputs if tensor is not None]
+        return [*filter(None, self.inputs)]
 
     @property
     def called_subgraphs(self) -> list[int]:

@@ -21,13 +21,13 @@ class Pages:
 
         The tightest packing would chain each task to the one before it.
         """
-        latest = sliding(np.maximum, self._free_at, size)
-        if from_top:
-            latest = latest[::-1]
-        at = int((latest <= wanted_at).argmax())
-        if latest[at] > wanted_at and math.isinf(latest[at := int(latest.argmin())]):
-            return None
-        return len(latest) - 1 - at if from_top else at
+        step = -1 if from_top else 1
+        at = (self._free_at <= wanted_at)[::step].tobytes().find(b"\1" * size)
+        if at < 0:
+            latest = sliding(np.maximum, self._free_at, size)[::step]
+            if math.isinf(latest[at := int(latest.argmin())]):
+                return None
+        return self.count - size - at if from_top else at
 
     def take(self, first: int, size: int, buffer: int) -> set[int]:
         """Give pages to a buffer, and return the buffers that lay there last."""

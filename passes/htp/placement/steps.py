@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from qcompiler.errors import OptionError
 from qcompiler.passes.qhpi.graph.callbacks import call
@@ -43,7 +43,7 @@ _UNITS = {
 }
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """A launch, or without a kernel a transfer of `box`."""
 
     node: Node

@@ -1,7 +1,9 @@
 """A partition's graph, which makes nodes for packages and keeps their handles in check."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from qcompiler.errors import PackageError
 from qcompiler.passes.qhpi.graph.nodes import (
@@ -32,7 +34,7 @@ _MOST_SHARED_BYTES = 1024
 """Equal constants up to this size are one value."""
 
 
-class Callback(NamedTuple):
+class Callback(Struct, frozen=True):
     """The package code that is running."""
 
     package: str
@@ -116,14 +118,13 @@ class Graph:
         return Node(self, ERROR, (), [definition], description).results[0]
 
     def constant(self, array: Array, definition: OutputDef, sources: tuple[int, ...] = ()) -> Value:
-        def make() -> Value:
+        key = (definition, array.tobytes()) if array.nbytes <= _MOST_SHARED_BYTES else None
+        if (value := self.known_values.get(key)) is None:
             data = array.view(definition.type.dtype).reshape(definition.shape)
-            return Node(self, CONSTANT, (), [definition], data, sources).results[0]
-
-        if array.nbytes > _MOST_SHARED_BYTES:
-            return make()
-        key = (definition, array.tobytes())
-        return self.known_values.get(key) or self.known_values.setdefault(key, make())
+            value = Node(self, CONSTANT, (), [definition], data, sources).results[0]
+            if key:
+                self.known_values[key] = value
+        return value
 
     def slice(self, value: Value, start: Shape, extent: Shape) -> Value:
         definition = value.definition.with_shape(extent)

@@ -112,7 +112,10 @@ class Node:
     """An op. `detail` is a constant's array, a slice's start, a concatenation's axis, an error's
     description, or the boxes of a view or a copy."""
 
-    __slots__ = ("detail", "graph", "kernel", "kind", "operands", "prefers", "results", "sources")
+    __slots__ = (
+        *("detail", "graph", "is_package_op", "kernel", "kind"),
+        *("operands", "prefers", "results", "sources"),
+    )
 
     def __init__(
         self,
@@ -125,6 +128,7 @@ class Node:
     ) -> None:
         self.graph = graph
         self.kind = kind
+        self.is_package_op = kind[0] != "$"
         self.operands = list(operands)
         self.results = [Value(self, at, own) for at, own in enumerate(definitions)]
         self.detail = detail
@@ -134,10 +138,6 @@ class Node:
 
     def __repr__(self) -> str:
         return f"<{self.kind} for nodes {list(self.sources)}>"
-
-    @property
-    def is_package_op(self) -> bool:
-        return self.kind[0] != "$"
 
     @property
     def is_plugin_op(self) -> bool:
@@ -311,7 +311,7 @@ class Node:
 
 def _is_storable(definition: OutputDef) -> bool:
     element, shape, _ = definition
-    return element.size > 0 and len(shape) <= _MOST_DIMENSIONS and min(shape, default=1) > 0
+    return element.size > 0 and len(shape) <= _MOST_DIMENSIONS and (not shape or min(shape) > 0)
 
 
 def walk(roots: Iterable[Node], seen: set[Node]) -> Iterator[Node]:

@@ -9,7 +9,8 @@ dynamic programming, which is exact on trees and shares a fork's cost among its 
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Origins, Value
@@ -33,7 +34,7 @@ class ChooseLayoutsPass(GraphPass):
         choose_layouts(graph)
 
 
-class _Read(NamedTuple):
+class _Read(Struct, frozen=True):
     """A tensor, and the layout in which a consumer wants it."""
 
     value: Value
@@ -56,12 +57,10 @@ def choose_layouts(graph: Graph) -> None:
 
     def reads(op: Node, option: Candidate) -> list[_Read]:
         return [
-            _Read(origin, layout)
-            for operand, signature, layout in zip(
-                op.operands, option.inputs, option.input_layouts, strict=True
-            )
-            if not takes_any_layout(signature)
+            _Read(origin, option.input_layouts[at])
+            for at, operand in enumerate(op.operands)
             for origin in origins[operand]
+            if not takes_any_layout(option.inputs[at])
         ]
 
     totals: dict[Node, list[float]] = {}
@@ -85,17 +84,18 @@ def choose_layouts(graph: Graph) -> None:
         costs = [0.0]
         if len(own) > 1:
             costs = [_padded_bytes(op, o) + sum(map(supply, reads(op, o))) for o in own]
-        totals[op] = [cost - min(costs) for cost in costs]
+        least = min(costs)
+        totals[op] = [cost - least for cost in costs]
 
     demands: dict[Node, dict[_Read, None]] = defaultdict(dict)
     for output in graph.sink.operands:
         for origin in origins[output]:
             demands[origin.op][_Read(origin, flat_layout(len(origin.shape)))] = None
     for op, own in reversed(options.items()):
-        costs = [
-            total + sum(conversion(r, o.output_layouts[r.value.output_number]) for r in demands[op])
-            for total, o in zip(totals[op], own, strict=True)
-        ]
+        costs, wanted = totals[op], demands[op] if len(own) > 1 else ()
+        for at, option in enumerate(own):
+            made = option.output_layouts
+            costs[at] += sum([conversion(read, made[read.value.output_number]) for read in wanted])
         chosen = own[costs.index(min(costs))]
         op.prefers = chosen.position
         for read in reads(op, chosen):

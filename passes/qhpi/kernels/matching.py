@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from qcompiler.errors import NoKernelError
 from qcompiler.passes.qhpi.graph.callbacks import call
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Value
 from qcompiler.passes.qhpi.kernels.tensors import unplaced
 from qcompiler.passes.settings import Settings
-from qcompiler.qhpi import AnyLayout, Kernel, Layout, MemLoc, Resource, Signature
+from qcompiler.qhpi import AnyLayout, Kernel, Layout, MemLoc, Resource, Signature, Tensor
 from qcompiler.qhpi.layouts import is_flat, stored_bytes
 
 
-class Candidate(NamedTuple):
+class Candidate(Struct, frozen=True):
     """A kernel whose signatures accept an op, with a signature and a layout for each operand."""
 
     position: int
@@ -123,10 +125,24 @@ def _layouts(signatures: Sequence[Signature], values: Sequence[Value]) -> tuple[
 def passes_predicate(op: Node, candidate: Candidate) -> bool:
     if candidate.kernel.predicate is None:
         return True
-    settings = op.graph.settings
-    operands = zip(op.operands, candidate.inputs, candidate.input_layouts, strict=True)
-    tensors = [unplaced(*operand, memory_for(*operand, settings)) for operand in operands]
-    return bool(call(op, "predicate", candidate.kernel.predicate, op, tensors))
+    return bool(call(op, "predicate", candidate.kernel.predicate, op, _Inputs(op, candidate)))
+
+
+class _Inputs(Sequence[Tensor]):
+    """What a predicate sees. Each tensor is made when it is read, as most never are."""
+
+    def __init__(self, op: Node, candidate: Candidate) -> None:
+        self._op, self._candidate = op, candidate
+
+    def __len__(self) -> int:
+        return len(self._op.operands)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[position] for position in range(len(self))[at]]
+        candidate = self._candidate
+        operand = self._op.operands[at], candidate.inputs[at], candidate.input_layouts[at]
+        return unplaced(*operand, memory_for(*operand, self._op.graph.settings))
 
 
 def takes_any_layout(signature: Signature) -> bool:

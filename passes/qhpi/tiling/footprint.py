@@ -1,6 +1,6 @@
 """The TCM that one tile of an op takes, found by building it."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from qcompiler.passes.qhpi.graph.callbacks import build
 from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Value, walk
@@ -12,7 +12,7 @@ from qcompiler.runtime.program import TCM_PAGE_BYTES
 _BLOCKED = Signature(storage=Storage.INDIRECT)
 
 
-class Footprint(NamedTuple):
+class Footprint(Struct, frozen=True):
     """Bytes of TCM, in whole pages."""
 
     outputs: int

@@ -4,7 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, product
 from operator import add, sub
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qcompiler.errors import UnsupportedError
 from qcompiler.limits import MAX_CONCATENATED
@@ -12,7 +13,7 @@ from qcompiler.passes.qhpi.graph.nodes import CONCAT, CONSTANT, SHAPE, SLICE, VI
 from qcompiler.qhpi import Shape
 
 
-class TileGrid(NamedTuple):
+class TileGrid(Struct, frozen=True):
     """A tensor as a grid of parts."""
 
     borders: list[list[int]]

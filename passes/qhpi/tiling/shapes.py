@@ -9,7 +9,8 @@ each tile straight on.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qcompiler.errors import DoesNotFitError
 from qcompiler.limits import MAX_TILES
@@ -33,7 +34,7 @@ _THINNER, _THICKER = 4, 2
 """How far an op goes from the tiles that would suit it, to line up with its producer's."""
 
 
-class Tiling(NamedTuple):
+class Tiling(Struct, frozen=True):
     """How one op is cut."""
 
     shape: Shape

@@ -13,7 +13,8 @@ import math
 from dataclasses import dataclass
 from itertools import product
 from operator import mul, sub
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qcompiler.errors import OptionError
 from qcompiler.passes.qhpi.graph.callbacks import check_quantization, failure
@@ -59,7 +60,7 @@ class TilePass(GraphPass):
         graph.ops = [node for node in graph.nodes() if node.is_package_op]
 
 
-class _Tile(NamedTuple):
+class _Tile(Struct, frozen=True):
     position: Shape
     progress: float
     """The share of the op's stripes that are done with this tile's."""
