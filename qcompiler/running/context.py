@@ -132,6 +132,8 @@ class Context:
         from qcompiler.running.runner import RunOptions
 
         graph, arrays = self._arranged(inputs, signature)
+        if self._kept:
+            self._kept.note_run(graph, arrays)
         count = _CORES if threads is None else threads
         outputs = self._runner.run(graph, arrays, RunOptions(count, checked, seed, cpu_kernels))
         if signature and (entry := self._find(signature)[1]):

@@ -1,7 +1,7 @@
 """Inputs that stay in a context, each taking an output's place after a run, as a KV cache does."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from qcompiler.errors import InputError
@@ -9,7 +9,7 @@ from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.tensors import TensorSpec, spec_of
 from qcompiler.runtime.binding import updated_in_place
-from qcompiler.runtime.manifest import Graph, Manifest
+from qcompiler.runtime.manifest import Graph, Manifest, TensorInfo
 from qcompiler.runtime.memory import allocate
 
 
@@ -34,6 +34,8 @@ class Kept:
         self.slots: dict[int, list[Slot]] = {}
         """By the index of a graph."""
         self._zeros: dict[str, int] = {}
+        self._writers: dict[int, TensorInfo] = {}
+        """The tensor whose values each array holds, by the array's id."""
         sides = {graph.index: _names(manifest, graph) for graph in manifest.graphs}
         if names is None:
             found = (_updated(graph, registry, *sides[graph.index]) for graph in manifest.graphs)
@@ -56,7 +58,22 @@ class Kept:
                     self._add(graph, name, inputs[name], outputs.get(result))
         self.reset()
 
+    def note_run(self, graph: Graph, inputs: Sequence[Array]) -> None:
+        """Refuse a run that would read kept integers with another scale than they were given."""
+        writers = {}
+        for array, source, result in self.slots.get(graph.index, ()):
+            reader, last = graph.tensors[source], self._writers.get(id(array))
+            if last and inputs[graph.inputs.index(source)] is array and not _agree(last, reader):
+                raise InputError(
+                    f"input {reader.name!r} has scale {reader.scale} and zero point "
+                    f"{reader.zero_point}, and its kept values {last.scale} and {last.zero_point}: "
+                    "give that input yourself, or quantize the model with one scale for both"
+                )
+            writers[id(array)] = reader if result is None else graph.tensors[result]
+        self._writers |= writers
+
     def reset(self) -> None:
+        self._writers = {}
         for name, array in self.arrays.items():
             array.fill(self._zeros[name])
 
@@ -79,6 +96,11 @@ class Kept:
 def zero_of(spec: TensorSpec) -> int:
     """Return the stored value that state starts from."""
     return spec.quantization.zero_point if spec.quantization else 0
+
+
+def _agree(a: TensorInfo, b: TensorInfo) -> bool:
+    """Signatures that were calibrated apart differ in the last bits of their scales."""
+    return a.zero_point == b.zero_point and math.isclose(a.scale or 0, b.scale or 0, rel_tol=1e-5)
 
 
 def _array(spec: TensorSpec) -> Array:

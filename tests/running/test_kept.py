@@ -95,3 +95,17 @@ def test_the_host_reads_large_weights_where_they_lie_unless_it_checks():
         skipped.append(any(isinstance(task, BoundTransfer) and task.is_empty for task in tasks))
     assert skipped == [True, False, True]
     assert len(set(results)) == 1
+
+
+def test_kept_integers_are_not_read_with_another_scale():
+    m = ModelBuilder()
+    x = m.input((1, 4), "int8", scale=0.5, zero_point=0, name="x")
+    y = m.op("QUANTIZE", [x], m.tensor((1, 4), "int8", scale=0.25, zero_point=0, name="y"))
+    context = qc.compile(m.build([y]), runtime="qnn")
+    context.keep({"x": "y"})["x"][:] = 3
+    assert context.run([])[0].tolist() == [[6] * 4]
+    with pytest.raises(qc.InputError, match=r"has scale 0\.5 .* its kept values 0\.25"):
+        context.run([])
+    assert context.run([np.ones((1, 4), "int8")])[0].tolist() == [[2] * 4]
+    context.reset()
+    assert not context.run([])[0].any()
