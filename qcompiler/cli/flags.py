@@ -7,6 +7,7 @@ from dataclasses import fields
 from typing import Any
 
 from qcompiler.compiling.options import OPTIMIZATIONS, RUNTIMES, CompileOptions
+from qcompiler.compiling.sources import is_ir
 from qcompiler.errors import OptionError
 from qcompiler.files import split_member
 from qcompiler.kinds import BLOB, HEAD_BYTES, IR, MODEL, kind_of
@@ -112,7 +113,7 @@ def option_files(arguments: argparse.Namespace) -> list[str]:
 def open_context(path: str, arguments: argparse.Namespace) -> Context:
     """Load a blob, or compile a model."""
     keywords = compile_keywords(arguments)
-    if is_model(path):
+    if is_model(path) or is_ir(path):
         from qcompiler.compiling.compiler import compile
 
         return compile(path, **keywords)

@@ -1,32 +1,29 @@
 """`compile`: from a `.tflite` file to a context."""
 
 import logging
-import mmap
 import os
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
 from qcompiler.compiling.origin import SourceModel
+from qcompiler.compiling.sources import AnyModel, as_file, named
 from qcompiler.errors import FallbackWarning, InexactWarning
-from qcompiler.files import file_name, user_path
+from qcompiler.files import user_path
 from qcompiler.qhpi.package import Registry
 from qcompiler.report.packages import idle_packages
 from qcompiler.running.context import Context
 from qcompiler.running.packages import DeferredRegistry, registry_of
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Manifest, NodeInfo
-from qcompiler.tflite.reader import ModelSource, map_model, read_model
-
-if TYPE_CHECKING:
-    from xdsl.dialects.builtin import ModuleOp
+from qcompiler.tflite.reader import map_model, read_model
 
 _log = logging.getLogger(__name__)
 
 
-def compile(model: "ModelSource | ModuleOp", **options: Any) -> Context:
+def compile(model: AnyModel, **options: Any) -> Context:
     """Compile a TFLite model, given as a path, as bytes, or as a module from `import_model`.
 
     The keywords, which `docs/compiling.md` describes, are: target, backend, runtime, vtcm_mb,
@@ -39,7 +36,7 @@ def compile(model: "ModelSource | ModuleOp", **options: Any) -> Context:
 
 
 def compile_with(
-    source: "ModelSource | ModuleOp",
+    source: AnyModel,
     options: CompileOptions,
     hooks: Hooks | None = None,
     *,
@@ -47,7 +44,7 @@ def compile_with(
 ) -> Context:
     """`warn=False` leaves out FallbackWarnings. A filter would do so for every thread."""
     registry = registry_of(options.op_packages) if options.op_packages else DeferredRegistry()
-    source, name = _named(source)
+    source, name = named(source)
     blob = blob_of(source, name, options, registry, hooks or Hooks())
     for graph in blob.manifest.graphs:
         for node in graph.nodes:
@@ -61,21 +58,8 @@ def compile_with(
     return Context(blob, registry, origin=again, op_packages=options.op_packages or ())
 
 
-def _named(source: Any) -> "tuple[ModelSource | ModuleOp, str]":
-    """A module is checked and copied, as its owner may go on editing it."""
-    is_path = isinstance(source, str | os.PathLike)
-    if not (os.fspath(source).endswith(".mlir") if is_path else hasattr(source, "regions")):
-        return source, file_name(source) if is_path else "model"
-    from qcompiler.compiling.modules import check_module, import_model
-
-    if not is_path:
-        check_module(source)
-    module = import_model(source) if is_path else source.clone()
-    return module, str(getattr(module.attributes.get("tfl.name"), "data", "model"))
-
-
 def blob_of(
-    source: "ModelSource | ModuleOp",
+    source: AnyModel,
     name: str,
     options: CompileOptions,
     registry: Registry,
@@ -93,11 +77,7 @@ def blob_of(
         return build()
     from qcompiler.compiling.cache import cached
 
-    file = source
-    if not isinstance(file, str | os.PathLike | bytes | bytearray | memoryview | mmap.mmap):
-        from qcompiler.compiling.modules import export_tflite
-
-        file = export_tflite(file)
+    file, _ = as_file(source)
     blob = cached(read_model(file), map_model(file), options, registry, build, log)
     return replace(blob, manifest=replace(blob.manifest, model=name))
 

@@ -61,7 +61,7 @@ def sweep(
 
     axes = {name: _values(name, values) for name, values in (over or {}).items()}
     _check(axes, options, workers)
-    paths = [models] if isinstance(models, str | os.PathLike) else list(models)
+    paths = [*models] if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     if not all(isinstance(path, str | os.PathLike) for path in paths):
         raise OptionError("sweep takes its models as paths")
     given = [os.fspath(path) for path in paths]

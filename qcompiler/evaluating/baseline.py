@@ -15,7 +15,7 @@ from qcompiler.kinds import JSON
 
 class Entry(msgspec.Struct):
     conditions: str
-    """The chip and the runtime, which a check must share."""
+    """The chip, the runtime and any chosen signature, which a check must share."""
     figures: dict[str, float]
 
 
@@ -25,12 +25,12 @@ class _File(msgspec.Struct):
     models: dict[str, Entry]
 
 
-def read_entry(path: AnyPath, model: AnyPath) -> Entry:
-    """A baseline of one model serves for the next version of it, under any name."""
+def read_entry(path: AnyPath, model: AnyPath, is_alone: bool = True) -> Entry:
+    """A model that is checked alone may have a baseline's only entry under any name."""
     if not os.path.exists(user_path(path)):  # noqa: PTH110 (Path's raises for a long name)
         raise InputError(f"there is no baseline {path}: store one with --update-baseline")
     models, key = _read(path), _key(path, model)
-    if key not in models and len(models) != 1:
+    if key not in models and not (is_alone and len(models) == 1):
         raise InputError(f"the baseline {path} lacks {key}: add it with --update-baseline")
     return models.get(key) or next(iter(models.values()))
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from itertools import islice
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 from qcompiler.compiling.options import CompileOptions, check_keywords
+from qcompiler.compiling.sources import AnyModel, as_file
 from qcompiler.compiling.sweeps import anchored, short_names
 from qcompiler.data.dataset import DATA_KEYS, Data, Source, inputs_of, with_progress
 from qcompiler.data.files import raw_bytes
@@ -26,17 +27,17 @@ from qcompiler.litert.interpreter import path_or_bytes
 from qcompiler.qhpi import Array
 from qcompiler.report.text import counted
 from qcompiler.running.context import Context
-from qcompiler.tflite.reader import ModelSource, map_model
+from qcompiler.tflite.reader import map_model
 
 Metric = Callable[[list[Array], list[Array], Any], float]
-Variants = ModelSource | Iterable[ModelSource] | Mapping[str, ModelSource]
+Variants: TypeAlias = "AnyModel | Iterable[AnyModel] | Mapping[str, AnyModel]"
 
 LAYER_SAMPLES = 4
 _BATCH_BYTES, _MOST_IN_BATCH = 8 << 20, 64
 
 
 def evaluate(
-    reference: ModelSource,
+    reference: AnyModel,
     variants: Variants = (),
     data: Data | Source | None = None,
     *,
@@ -125,7 +126,7 @@ class _Entry:
     ) -> Context:
         self.subject, context = Subject.compiled(self.row["model"], source, options, signature)
         summary = context.signature_summary(signature)
-        self.row |= figures.cost_figures(self.subject, summary)
+        self.row |= figures.cost_figures(source, summary)
         self.remarks = figures.obstacle_remarks(self.subject.name, summary)
         if reference:
             self.subject.pair_with(reference, with_layers)
@@ -180,7 +181,7 @@ def scored_classes(reference: Subject, scores: int | str | None) -> tuple[int, i
     return None
 
 
-def named_models(reference: ModelSource, variants: Variants) -> list[tuple[str, str | bytes]]:
+def named_models(reference: AnyModel, variants: Variants) -> list[tuple[str, str | bytes]]:
     given: list[Any]
     if isinstance(variants, Mapping):
         given, own = list(variants.values()), list(map(str, variants))
@@ -190,8 +191,9 @@ def named_models(reference: ModelSource, variants: Variants) -> list[tuple[str, 
         )
         given, own = [variants] if is_one else list(variants), []  # type: ignore[arg-type]
     models = [reference, *(given or [reference])]
-    for model in models:
-        map_model(model)  # A mistyped path is worth knowing before the work.
+    files = [as_file(model)[0] for model in models]
+    for file in files:
+        map_model(file)  # A mistyped path is worth knowing before the work.
     short = short_names([os.fspath(m) for m in models if isinstance(m, str | os.PathLike)])
     names = [
         short[os.fspath(model)] if isinstance(model, str | os.PathLike) else f"model {number}"
@@ -199,7 +201,7 @@ def named_models(reference: ModelSource, variants: Variants) -> list[tuple[str, 
     ]
     names[1:] = own or (names[1:] if given else [f"{names[0]} on the NPU"])
     names = [f"{n} ({at})" if n in names[1:at] else n for at, n in enumerate(names)]
-    return list(zip(names, map(path_or_bytes, models), strict=True))
+    return list(zip(names, map(path_or_bytes, files), strict=True))
 
 
 def _batches(

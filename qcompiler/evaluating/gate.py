@@ -6,19 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from qcompiler.compiling.options import check_keywords
+from qcompiler.compiling.compiler import compile_with
+from qcompiler.compiling.options import CompileOptions, check_keywords
+from qcompiler.compiling.sources import AnyModel, as_file
 from qcompiler.data.dataset import DATA_KEYS, Data, Source
 from qcompiler.errors import ExecutionError, OptionError
 from qcompiler.evaluating.baseline import Entry, read_entry
 from qcompiler.evaluating.budgets import BUDGET_KEYS, Budgets
-from qcompiler.evaluating.models import Subject
 from qcompiler.evaluating.rows import cost_figures
-from qcompiler.files import AnyPath, file_name
-from qcompiler.litert.interpreter import path_or_bytes
+from qcompiler.files import AnyPath
 from qcompiler.report.markdown import code, markdown_table
 from qcompiler.report.records import cell_text, heading
+from qcompiler.report.summary import summaries, summarize
 from qcompiler.report.text import obstacle_text, obstacles_by_rule, printable, table
-from qcompiler.tflite.reader import ModelSource, map_model
 
 _COSTS = ("latency_ms", "partitions", "cpu_nodes", "size_bytes")
 _AGAINST_REFERENCE = ("top1_agreement", "snr_db", "cosine")
@@ -70,6 +70,8 @@ class CheckResult:
     conditions: str
     figures: tuple[Figure, ...]
     obstacles: tuple[str, ...]
+    signatures: int
+    """How many were checked. Each cost is the highest among them."""
 
     @property
     def misses(self) -> list[str]:
@@ -103,15 +105,16 @@ class CheckResult:
         return "\n".join((title, table(self._rows(), "<>>>>", "  "), *verdict))
 
     def _rows(self) -> list[tuple[str, ...]]:
-        names = ("", "value", "budget", "baseline", "change", "")
+        value = f"worst of {self.signatures} signatures" if self.signatures > 1 else "value"
+        names = ("", value, "budget", "baseline", "change", "")
         columns = zip(names, *(figure.cells() for figure in self.figures), strict=True)
         return [*zip(*(column for column in columns if any(column[1:])), strict=True)]
 
 
 def check(
-    model: ModelSource,
+    model: AnyModel,
     *,
-    reference: ModelSource | None = None,
+    reference: "AnyModel | None" = None,
     data: Data | Source | None = None,
     baseline: AnyPath | None = None,
     signature: str | None = None,
@@ -120,24 +123,28 @@ def check(
 ) -> CheckResult:
     """Hold a model to budgets, such as `max_latency_ms=2`, and to a stored `baseline`.
 
-    An obstacle always fails. Budgets for accuracy need `data`, and all but `min_accuracy` need the
-    float model as `reference`. The other keywords are those of `Data` and of `compile`.
+    Each signature must meet them, or else `signature` alone, and an obstacle always fails. Budgets
+    for accuracy need `data`, and all but `min_accuracy` need the float model as `reference`. The
+    other keywords are those of `Data` and of `compile`.
     """
     budgets = Budgets.of(keywords)
     options = {k: v for k, v in keywords.items() if k not in (*BUDGET_KEYS, *DATA_KEYS)}
     check_keywords(options)
-    map_model(model)
-    path = model if isinstance(model, str | os.PathLike) else "model"
-    subject, context = Subject.compiled(file_name(path), path_or_bytes(model), options, signature)
-    summary = context.signature_summary(signature)
-    conditions = f"{summary.target}, {summary.runtime}"
+    source, name = as_file(model)
+    manifest = compile_with(source, CompileOptions(**options), warn=False).manifest
+    held = (
+        [*summaries(manifest).values()] if signature is None else [summarize(manifest, signature)]
+    )
+    summary, path = held[0], model if isinstance(model, str | os.PathLike) else name
+    conditions = ", ".join(filter(None, (summary.target, summary.runtime, signature)))
     stored = Entry(conditions, {}) if baseline is None else read_entry(baseline, path)
     if stored.conditions != conditions:
         raise OptionError(f"the baseline {baseline} is for {stored.conditions}, not {conditions}")
-    values = cost_figures(subject, summary)
+    costs = [cost_figures(source, own) for own in held]
+    values = {key: max(own[key] for own in costs) for key in _COSTS}
     if data is not None:
-        for name in ("cache_dir", "model_token"):  # A token stands for one model.
-            options.pop(name, None)
+        for key in ("cache_dir", "model_token"):  # A token stands for one model.
+            options.pop(key, None)
         settings = {name: keywords.get(name) for name in DATA_KEYS}
         how = {"signature": signature, "scores": scores, **options}
         values |= _scores(model, reference, Data.of(data, **settings), how)
@@ -147,19 +154,21 @@ def check(
         + first.remedy
         for first, *rest in obstacles_by_rule(summary)
     )
-    return CheckResult(subject.name, conditions, tuple(filter(None, figures)), tuple(obstacles))
+    return CheckResult(name, conditions, tuple(filter(None, figures)), tuple(obstacles), len(held))
 
 
 def _scores(
-    model: ModelSource, reference: ModelSource | None, data: Data, how: Mapping[str, Any]
+    model: AnyModel, reference: "AnyModel | None", data: Data, how: Mapping[str, Any]
 ) -> dict[str, float]:
     """Against itself a ruined model would be perfect, so without a reference only labels count."""
     from qcompiler.evaluating.evaluate import evaluate
 
-    row = evaluate(reference or model, [model], data, layer_samples=0, **how)[1]
+    row = evaluate(
+        model if reference is None else reference, [model], data, layer_samples=0, **how
+    )[1]
     if row["error"]:
         raise ExecutionError(f"cannot evaluate {row['model']}: {row['error']}")
-    names = _SCORES if reference else ["accuracy"]
+    names = ["accuracy"] if reference is None else _SCORES
     return {n: min(max(row[n], -_EXACT_DB), _EXACT_DB) for n in names if row[n] is not None}
 
 

@@ -12,6 +12,7 @@ from itertools import islice
 from numbers import Real
 from typing import Any
 
+from qcompiler.compiling.sources import AnyModel
 from qcompiler.data.dataset import Data, Source, inputs_of, with_progress
 from qcompiler.data.files import raw_bytes
 from qcompiler.errors import ModelError, OptionError
@@ -30,7 +31,7 @@ from qcompiler.evaluating.workers import Workers
 from qcompiler.report.records import Records
 from qcompiler.report.summary import Summary
 from qcompiler.runtime.manifest import Graph, NodeInfo
-from qcompiler.tflite.reader import ModelSource, read_model
+from qcompiler.tflite.reader import read_model
 
 Noises = Mapping[int, Mapping[int, float]]
 """By node and bits: the outputs' ratio of noise to signal, with only that node quantized."""
@@ -44,7 +45,7 @@ _TRIALS_IN_JOB = 8
 
 
 def find_recipe(
-    model: ModelSource,
+    model: AnyModel,
     data: Data | Source | None = None,
     *,
     min_top1_agreement: float | None = None,

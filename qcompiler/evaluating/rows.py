@@ -9,7 +9,7 @@ from qcompiler.evaluating.measures import Sums, wilson_interval
 from qcompiler.evaluating.models import Subject
 from qcompiler.report.figures import Figures
 from qcompiler.report.text import obstacles_by_rule
-from qcompiler.tflite.reader import map_model
+from qcompiler.tflite.reader import ModelSource, map_model
 
 Row = dict[str, Any]
 
@@ -27,10 +27,10 @@ _GOOD_DB, _RUINED_DB = 20.0, 3.0
 _GOOD_AGREEMENT, _RUINED_AGREEMENT = 0.9, 0.5
 
 
-def cost_figures(subject: Subject, summary: Figures) -> Row:
+def cost_figures(source: ModelSource, summary: Figures) -> Row:
     return {
         "latency_ms": summary.latency_ms,
-        "size_bytes": len(map_model(subject.source)),
+        "size_bytes": len(map_model(source)),
         "partitions": summary.partitions,
         "cpu_nodes": summary.nodes - summary.nodes_delegated,
         "obstacles": len(summary.obstacles),

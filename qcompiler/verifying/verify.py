@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Any, cast
+from typing import Any
 
 from qcompiler.compiling.compiler import compile
 from qcompiler.compiling.origin import SourceModel
+from qcompiler.compiling.sources import AnyModel, as_file
 from qcompiler.data.dataset import DATA_KEYS, Data, Source, inputs_of
 from qcompiler.errors import InputError, OptionError
 from qcompiler.litert.inputs import seeded_inputs
@@ -22,7 +23,7 @@ MIN_SNR_DB = 35.0
 
 
 def verify(
-    model: ModelSource,
+    model: AnyModel,
     inputs: Inputs | None = None,
     *,
     data: Data | Source | None = None,
@@ -42,14 +43,10 @@ def verify(
     settings = {name: options.pop(name) for name in DATA_KEYS if name in options}
     if (data is None and settings) or not (data is None or inputs is None):
         raise OptionError("give either inputs, or data with its settings")
-    if hasattr(model, "regions"):  # A module, whose file LiteRT needs.
-        from qcompiler.compiling.modules import export_tflite
-
-        model = export_tflite(cast(Any, model))
-    context = compile(model, **options)
+    context, (file, _) = compile(model, **options), as_file(model)
 
     def check(given: Inputs | None) -> Verification:
-        return verify_context(context, model, given, seed, signature, min_snr_db, checked)
+        return verify_context(context, file, given, seed, signature, min_snr_db, checked)
 
     if data is None:
         return check(inputs)

@@ -9,6 +9,7 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.cli.main import main
+from tests.support.mixed import on_the_cpu
 from tests.support.models import ModelBuilder
 from tests.support.shapes import FLOAT, INT8, broken, pictures
 
@@ -100,3 +101,24 @@ def test_a_doubtful_budget_is_an_error(check, setting, message):
 def test_the_function_takes_the_same_budgets():
     result = qc.check(INT8, max_partitions=0)
     assert (result.ok, result.misses) == (False, ["partitions: 1 is over the budget of 0"])
+
+
+def test_every_signature_is_held_to_the_budgets():
+    first = ModelBuilder()
+    for m, key in ((first, "prefill"), (first.subgraph(), "decode")):
+        x = m.input((1, 4), name=f"{key}_x")
+        y = m.op("ABS", [x], m.tensor((1, 4))) if m is first else on_the_cpu(m, x, (1, 4))
+        m.set_outputs([y])
+        m.signature(key, {"x": x}, {"y": y})
+    result = qc.check(model := first.build(), max_cpu_nodes=0)
+    assert result.misses == ["CPU nodes: 1 is over the budget of 0"]
+    assert "worst of 2 signatures" in str(result)
+    assert qc.check(model, max_cpu_nodes=0, signature="prefill").ok
+
+
+def test_one_of_several_models_does_not_borrow_a_baseline(check):
+    assert check("m.tflite", "--baseline", "base.json", "--update-baseline")[0] == 0
+    shutil.copy(INT8, "next.tflite")
+    assert check("next.tflite", "--baseline", "base.json")[0] == 0
+    status, text = check("m.tflite", "next.tflite", "--baseline", "base.json")
+    assert (status, "lacks next.tflite" in text) == (1, True)

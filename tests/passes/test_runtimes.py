@@ -8,8 +8,6 @@ from xdsl.pattern_rewriter import RewritePattern, op_type_rewrite_pattern
 
 import qcompiler as qc
 from qcompiler import tfl
-from qcompiler.compiling.options import CompileOptions
-from qcompiler.compiling.verdicts import judge_model
 from qcompiler.passes.tfl.plugin.obstacles import KINDS
 from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
 from qcompiler.targets import load_target
@@ -219,12 +217,6 @@ def test_a_partition_of_constants_still_runs_here():
     m = ModelBuilder()
     model = m.build([constants_for_the_cpu(m)])
     assert assert_matches_litert(model, runtime="litert", strict=False).summary.partitions == 1
-
-
-@pytest.mark.parametrize(("runtime", "partitions"), [("litert", [[0], [2]]), ("qnn", [[0, 2]])])
-def test_verdicts_come_without_a_compile(runtime, partitions):
-    found = judge_model(two_branches(), CompileOptions(runtime=runtime, skip_nodes=[1]))
-    assert ([*found.refusals[0]], found.partitions[0], found.obstacles) == ([1], partitions, ())
 
 
 def test_a_node_that_a_users_pass_has_mended_is_judged_again():

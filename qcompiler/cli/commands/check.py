@@ -9,7 +9,7 @@ from typing import Any
 from qcompiler.cli.data_flags import add_data_flags, data_keywords, output_choice
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
 from qcompiler.errors import OptionError
-from qcompiler.evaluating.baseline import Entry, store_entries
+from qcompiler.evaluating.baseline import Entry, read_entry, store_entries
 from qcompiler.evaluating.budgets import BUDGET_KEYS, nearest_project, read_project
 from qcompiler.evaluating.gate import check
 from qcompiler.files import AnyPath, user_path
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="FLOAT", help="the float model, to measure accuracy against")
     add("--baseline", metavar="FILE", help="stored figures, which the model must not fall behind")
     add("--update-baseline", action="store_true", help="store them, if the budgets are met")
-    add("--signature", metavar="KEY", help="by default, the main subgraph")
+    add("--signature", metavar="KEY", help="only this one; by default, each")
     add("--scores", type=output_choice, metavar="OUTPUT", help="the output that scores classes")
     forms = parser.add_mutually_exclusive_group()
     forms.add_argument("--markdown", action="store_true", help="print it for a pull request")
@@ -56,10 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     results = []
     updates: dict[AnyPath, dict[AnyPath, Entry]] = defaultdict(dict)
-    for model, settings in _settings(arguments).items():
+    models = _settings(arguments)
+    for model, settings in models.items():
         if arguments.update_baseline and not settings.get("baseline"):
             raise OptionError("--update-baseline needs the file's name: give --baseline")
         path = settings.pop("baseline") if arguments.update_baseline else None
+        if settings.get("baseline"):
+            read_entry(settings["baseline"], model, is_alone=len(models) == 1)
         results.append(result := check(model, **settings))
         if path:
             updates[path][model] = result.entry()

@@ -17,7 +17,7 @@ from qcompiler.cli.flags import add_compile_flags, open_context, option_files
 from qcompiler.data.dataset import inputs_of, with_progress
 from qcompiler.data.values import dequantized
 from qcompiler.errors import OutputError
-from qcompiler.files import check_outputs, make_folder, save
+from qcompiler.files import check_outputs, make_folder, save, user_path
 from qcompiler.kinds import ARRAY, CSV, RAW
 from qcompiler.qhpi import Array
 from qcompiler.report.records import Records
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
             make_folder(folder)
             for path, stack in zip(paths, stacks, strict=True):
                 save(path, kind, chain([] if arguments.raw else [stack.header(is_set)], stack))
-            if is_set:
+            if is_set or user_path(folder / _INDEX).exists():  # An earlier one would mislead.
                 index = Records({"row": row, "sample": name} for row, name in enumerate(names))
                 index.save_csv(folder / _INDEX)
     rows.insert(0, ("sample", "output", "name", "type", "values"))

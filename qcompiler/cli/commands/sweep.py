@@ -25,6 +25,7 @@ from qcompiler.report.text import counted, echo, printable
 _AXES: dict[str, tuple[Callable[[str], Any], str]] = {
     "target": (str, "sm8550,sm8650"),
     "backend": (str, "htp,gpu"),
+    "runtime": (str, "litert,qnn"),
     "vtcm_mb": (float, "0.5,2,8"),
     "hvx_threads": (int, "1,4"),
     "precision": (str, "fp16,quantized"),

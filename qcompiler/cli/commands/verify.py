@@ -7,6 +7,7 @@ from functools import partial
 from qcompiler.cli.data_flags import add_data_flags, given_data
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
 from qcompiler.compiling.compiler import compile
+from qcompiler.compiling.sources import as_file
 from qcompiler.data.dataset import inputs_of
 from qcompiler.report.text import echo
 from qcompiler.verifying.samples import worst_sample
@@ -18,7 +19,7 @@ MISMATCH = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .tflite file")
+    parser.add_argument("model", help="a .tflite file, or a bundle")
     parser.add_argument(
         "inputs", nargs="*", metavar="INPUT", help="a file for each; by default, random values"
     )
@@ -42,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     model, signature = arguments.model, arguments.signature
     context = compile(model, **compile_keywords(arguments))
     how = {name: vars(arguments)[name] for name in ("seed", "signature", "min_snr_db", "checked")}
-    check = partial(verify_context, context, model, **how)
+    check = partial(verify_context, context, as_file(model)[0], **how)
     if arguments.inputs or arguments.data is not None:
         taken = inputs_of(context, signature)
         data = given_data(arguments, arguments.inputs, taken[0])
