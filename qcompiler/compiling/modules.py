@@ -18,6 +18,7 @@ from qcompiler.dialects.verify import problem_in
 from qcompiler.errors import ModelError
 from qcompiler.files import AnyPath, file_name, save
 from qcompiler.kinds import MODEL
+from qcompiler.limits import MAX_COPIED_BYTES
 from qcompiler.passes.dump import read_module
 from qcompiler.tflite.checks import check_calls
 from qcompiler.tflite.digest import structure_digest
@@ -25,7 +26,6 @@ from qcompiler.tflite.reader import ModelSource, map_model, read_model
 from qcompiler.tflite.records import Model
 from qcompiler.tflite.writer import model_chunks
 
-_MOST_COPIED_BYTES = 256 << 20
 _BY_POSITION = ("model_control_dependencies", "OfflineMemoryAllocation")
 """Metadata that speaks of nodes or tensors by their positions, and is wrong after an edit."""
 
@@ -43,7 +43,7 @@ def import_model(model: ModelSource) -> ModuleOp:
         check_module(module, place)
         return module
     data = map_model(model)
-    records = read_model(bytes(data) if len(data) <= _MOST_COPIED_BYTES else data, model)
+    records = read_model(bytes(data) if len(data) <= MAX_COPIED_BYTES else data, model)
     return _module(records, file_name(model))
 
 

@@ -132,9 +132,7 @@ def check(
     check_keywords(options)
     source, name = as_file(model)
     manifest = compile_with(source, CompileOptions(**options), warn=False).manifest
-    held = (
-        [*summaries(manifest).values()] if signature is None else [summarize(manifest, signature)]
-    )
+    held = [summarize(manifest, signature)] if signature else [*summaries(manifest).values()]
     summary, path = held[0], model if isinstance(model, str | os.PathLike) else name
     conditions = ", ".join(filter(None, (summary.target, summary.runtime, signature)))
     stored = Entry(conditions, {}) if baseline is None else read_entry(baseline, path)
@@ -163,9 +161,8 @@ def _scores(
     """Against itself a ruined model would be perfect, so without a reference only labels count."""
     from qcompiler.evaluating.evaluate import evaluate
 
-    row = evaluate(
-        model if reference is None else reference, [model], data, layer_samples=0, **how
-    )[1]
+    first = model if reference is None else reference
+    row = evaluate(first, [model], data, layer_samples=0, **how)[1]
     if row["error"]:
         raise ExecutionError(f"cannot evaluate {row['model']}: {row['error']}")
     names = ["accuracy"] if reference is None else _SCORES
