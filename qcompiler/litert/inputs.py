@@ -116,6 +116,8 @@ def shapes_by_tensor(
     known.update((aliases or {}).items())
     shapes = {}
     for key, shape in (input_shapes or {}).items():
+        if key not in known and str(key).isdecimal():  # A flag gives a position as text.
+            key = int(key)
         if key not in known:
             names = ", ".join(repr(name) for name in known if isinstance(name, str))
             raise OptionError(f"input_shapes names {key!r}, but the inputs are {names}")

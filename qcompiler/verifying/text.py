@@ -1,6 +1,7 @@
 """A verification in a terminal: the verdict last, where the eye lands."""
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Iterator
 
@@ -174,7 +175,8 @@ def _remedy(remedy: Remedy) -> str:
         option = "--" + name.replace("_", "-")
         if value is False:
             return f"no {option}"
-        return f"{option} {','.join(map(str, value)) if isinstance(value, list) else value}"
+        values = value if isinstance(value, list) else [value]
+        return f"{option} {shlex.quote(','.join(map(str, values)))}"
 
     flags = " ".join(flag(*option) for option in remedy.options.items())
     return f"Remedy, tried: with {flags} it matches, and takes {_times(remedy)}."

@@ -87,6 +87,15 @@ def test_a_free_dimension_needs_a_size(shape, free):
         qc.compile(model(op("ABS"), shape, shape_signature=free), runtime="qnn")
 
 
+def test_the_flag_that_is_offered_for_an_unnamed_input_works():
+    m = ModelBuilder()
+    x = m.input((1, 1, 4), name="", shape_signature=(1, -1, 4))
+    unnamed = m.build(m.op("ABS", [x], m.tensor((1, 1, 4))))
+    with pytest.raises(qc.OptionError, match="--input-shape 0=1x"):
+        qc.compile(unnamed)
+    assert qc.compile(unnamed, input_shapes={"0": (1, 5, 4)}).inputs[0].shape == (1, 5, 4)
+
+
 @pytest.mark.parametrize(("shape", "free"), [((1, 4), (-1, 4)), ((1, 9, 4), (-1, -1, 4))])
 def test_a_batch_or_a_stored_size_needs_none(shape, free):
     assert (
