@@ -17,7 +17,7 @@ from qcompiler.tflite.schema import UNKNOWN_OPERATOR
 
 def module_of(model: Model, name: str = "model") -> ModuleOp:
     """`name` is what summaries call the model."""
-    symbols = _symbols(model.subgraphs)
+    symbols = symbols_of(model.subgraphs)
     ops: list[Operation] = [_subgraph_op(subgraph, symbols) for subgraph in model.subgraphs]
     ops += [
         tfl.SignatureOp(own.key, symbols[own.subgraph], inputs=own.inputs, outputs=own.outputs)
@@ -39,7 +39,7 @@ def _bytes(data: bytes | np.ndarray) -> ConstantAttr:
     return ConstantAttr(Constant(np.frombuffer(data, np.uint8)))
 
 
-def _symbols(subgraphs: Sequence[Subgraph]) -> list[str]:
+def symbols_of(subgraphs: Sequence[Subgraph]) -> list[str]:
     """A file's names for its subgraphs may be empty or repeated."""
     symbols: dict[str, None] = {}
     for subgraph in subgraphs:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from qcompiler.compiling.compiler import compile_with
 from qcompiler.compiling.options import CompileOptions
 from qcompiler.data.values import converted, dequantized, shaped
@@ -34,6 +36,8 @@ class Subject:
     input_order: Sequence[int] = ()
     output_order: Sequence[int] = ()
     """This model's position for each of the reference's."""
+    state: Sequence[Array] = ()
+    """Its last inputs, if it is given the state that the reference keeps inside."""
     pairs: Mapping[int, int] = field(default_factory=dict)
     """The reference's tensor for each of this model's that has one."""
 
@@ -41,8 +45,6 @@ class Subject:
     def compiled(
         cls, name: str, source: str | bytes, options: Mapping[str, Any], signature: str | None
     ) -> tuple["Subject", Context]:
-        from msgspec.structs import replace
-
         context = compile_with(source, CompileOptions(**options), warn=False)
         graph, entry = find_signature(context.manifest, signature)
 
@@ -65,7 +67,13 @@ class Subject:
         return subject, context
 
     def pair_with(self, reference: "Subject", with_layers: bool = True) -> None:
-        self.input_order = pair_edges(reference.edges[0], self.edges[0], "inputs")
+        if reference.has_state and (added := self.graph.inputs[len(reference.graph.inputs) :]):
+            from qcompiler.evaluating.state import first_state  # It imports xDSL.
+
+            specs = [*map(self.spec, added)]
+            self.state = first_state(read_model(self.source), self.graph.index, specs)
+        edges = self.edges[0][: len(self.edges[0]) - len(self.state)]
+        self.input_order = pair_edges(reference.edges[0], edges, "inputs")
         self.output_order = pair_edges(reference.edges[1], self.edges[1], "outputs")
         if with_layers:
             theirs, ours = (
@@ -89,7 +97,8 @@ class Subject:
     def inputs(self, values: Sequence[Array], specs: Sequence[TensorSpec]) -> list[Array]:
         """Return this model's inputs, for values that were read for the reference's `specs`."""
         given = sorted(zip(self.input_order, values, specs, strict=True), key=lambda item: item[0])
-        return [converted(x, spec, self.spec(self.graph.inputs[at])) for at, x, spec in given]
+        own = [converted(x, spec, self.spec(self.graph.inputs[at])) for at, x, spec in given]
+        return [*own, *self.state]
 
     def real_outputs(self, outputs: Sequence[Array], like: Sequence[Array] = ()) -> list[Array]:
         """Return real values in the reference's order, and in the shapes of its outputs."""

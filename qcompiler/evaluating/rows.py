@@ -101,12 +101,16 @@ def ranked_by(rows: Sequence[Row]) -> str:
 
 
 def mark_best(rows: Sequence[Row]) -> None:
-    """Mark the variants, other than ruined ones, that none beats in score, latency and size."""
+    """Mark the variants, other than ruined ones, that none beats in score, latency and size.
+
+    A file that fails to compile for the phone beats none that does.
+    """
     key = ranked_by(rows)
 
     def merits(row: Row) -> tuple[float, ...]:
         score = -math.inf if row[key] is None or math.isnan(row[key]) else row[key]
-        return score, row["quality"] == "good", -row["latency_ms"], -row["size_bytes"]
+        is_good, compiles = row["quality"] == "good", not row["obstacles"]
+        return score, is_good, compiles, -row["latency_ms"], -row["size_bytes"]
 
     usable = [row for row in rows[1:] if not row["error"] and row["quality"] != "ruined"]
     for row in rows[1:]:

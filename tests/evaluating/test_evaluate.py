@@ -102,9 +102,12 @@ def test_only_unbeaten_variants_are_best():
     keys = ("top1_agreement", "latency_ms", "size_bytes", "quality")
     given = [(1, 9, 9, "reference"), (0.99, 2, 1, "good"), (0.95, 1, 1, "good")]
     given += [(0.95, 2, 1, "good"), (0, 0.1, 1, "ruined")]
-    blank = dict.fromkeys(("metric", "accuracy", "error"))
+    blank = dict.fromkeys(("metric", "accuracy", "error", "obstacles"))
     mark_best(table := [dict(zip(keys, row, strict=True)) | blank for row in given])
     assert [row["is_best"] for row in table[1:]] == [True, True, False, False]
+    table[1]["obstacles"] = table[2]["obstacles"] = 1
+    mark_best(table)
+    assert [row["is_best"] for row in table[1:]] == [True, True, True, False]
 
 
 def test_the_interval_is_wilsons():
@@ -184,3 +187,22 @@ def test_it_runs_on_dask():
     with LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster, Client(cluster) as to:
         remote = qc.evaluate(FLOAT, INT8, PICTURES, executor=to.get_executor(pure=False))
     assert remote == qc.evaluate(FLOAT, INT8, PICTURES)
+
+
+def test_state_that_became_an_input_starts_as_the_reference_does():
+    m = ModelBuilder()
+    start = m.subgraph()
+
+    def total(graph):
+        handle = graph.tensor((), "resource")
+        return graph.op("VAR_HANDLE", [], handle, table="VarHandleOptions", shared_name="total")
+
+    start.op("ASSIGN_VARIABLE", [total(start), start.constant([5.0, 7.0])], [])
+    m.op("CALL_ONCE", [], [], table="CallOnceOptions", init_subgraph_index=start.index)
+    x, handle = m.input((2,)), total(m)
+    y = m.op("ADD", [x, m.op("READ_VARIABLE", [handle], m.tensor((2,)))], m.tensor((2,)))
+    m.op("ASSIGN_VARIABLE", [handle, y], [])
+    repaired = qc.optimize(model := m.build(y), allow=["interface"]).model
+    assert len(qc.compile(repaired).inputs) == 2
+    row = qc.evaluate(model, repaired, np.ones((3, 2), "f4"))[1]
+    assert (row["error"], row["snr_db"]) == (None, math.inf)
