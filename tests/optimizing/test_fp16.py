@@ -5,7 +5,7 @@ import pytest
 
 import qcompiler as qc
 from tests.support.repairs import assert_kept, outputs_of, snr_db
-from tests.support.shaped import built, noise, ops_in
+from tests.support.shaped import built, noise, ops_in, unread
 from tests.support.shared import fault_inputs, fault_path
 
 SHAPE = (2, 6, 10, 24)
@@ -115,7 +115,7 @@ def test_a_hazard_is_repaired(name):
     result = qc.optimize(model, data=data)
     assert_kept(outputs_of(result.model, [x]), expected)
     assert are_right(qc.compile(result.model, strict=True).run([x]), expected)
-    assert not qc.optimize(result.model, data=data).changes
+    assert not unread(result.model) and not qc.optimize(result.model, data=data).changes
 
 
 @pytest.mark.parametrize("power", ["sqrt", "rsqrt"])

@@ -15,14 +15,14 @@ from qcompiler.tflite.writer import write_model
 from tests.support.lstm import lstm_model
 from tests.support.models import ModelBuilder
 from tests.support.repairs import assert_kept, faults, inputs_for, outputs_of, snr_db
-from tests.support.shaped import applied, built, noise, ops_in
+from tests.support.shaped import applied, built, noise, ops_in, unread
 from tests.support.shared import model_path
 
 
 def assert_carries_state(model, least_db=90):
     """Feed the new outputs back for three calls, from real zeros."""
     repaired = applied(model, chosen_repairs(["interface"]))
-    assert not faults(repaired)
+    assert not faults(repaired) and not unread(repaired)
     added = read_model(repaired).subgraphs[0].inputs[1:]
     state = [np.full(own.shape, own.zero_point, own.type.lower()) for own in added]
     calls = [inputs_for(model, seed) for seed in range(3)]
@@ -121,6 +121,7 @@ def test_resource_variables_go_through_the_signature():
 @pytest.mark.parametrize("name", ["wakeword_okay_nabu_int8", "dtln_stage1_while_fp32"])
 def test_a_real_model_with_state_or_loops_is_taken_whole(name):
     result = qc.optimize(model_path(name), allow=["interface"])
+    assert not unread(result.model)
     assert not faults(result.model) and result.proof.snr_db == np.inf
     assert "wakeword" not in name or "plain-window" in [own.name for own in result.changes]
 
@@ -241,3 +242,4 @@ def test_a_compile_names_the_command_for_state_and_counted_loops():
         assert all("`qcompiler optimize --allow interface`" in own for own in remedies(model))
     assert "`qcompiler optimize`" in remedies(loop(3))[0]
     assert "optimize" not in remedies(loop())[0]
+    assert not any("interface" in own for own in remedies(model_path("keyword_svdf_int8")))

@@ -37,5 +37,12 @@ def ops_in(model):
     return [node.op for node in read_model(model).subgraphs[0].nodes]
 
 
+def unread(model):
+    """Return the ops with a result that nothing reads."""
+    graph = read_model(model).subgraphs[0]
+    read = {*graph.outputs, *(tensor for node in graph.nodes for tensor in node.inputs)}
+    return [node.op for node in graph.nodes if not read.issuperset(node.outputs)]
+
+
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32)

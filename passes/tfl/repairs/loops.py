@@ -121,8 +121,6 @@ def _substitute(op: Any, values: Sequence[SSAValue], first: int, b: Edit) -> Non
     mender.replace({old: new for old, new in pairs if old.uses}, mender.drafted[first:], b)
     if op.parent:
         b.rewriter.erase(op)
-    for made in reversed(mender.drafted[first:]):
-        mender.erase_if_dead(made)
     FoldPass().apply(Context(), mender.module)  # What follows may have a shape only now.
 
 

@@ -184,6 +184,8 @@ class Mender:
             values = None
         if values is not None:
             holder = tfl.ReturnOp(operands=[*values.values()])  # It follows nested repairs.
+            for new in reversed(self.drafted[draft.first_op :]):
+                self.erase_if_dead(new, rewriter)
             is_better = repair.when == "always" or self._settle(op, draft, others, rewriter, depth)
             draft.values.update(zip(values, holder.operands, strict=True))
             holder.drop_all_references()
@@ -269,8 +271,6 @@ class Mender:
         old = self.faults(op)
         was_fatal = any(fault.is_fatal for fault in old)
         needed = [own for own in repairs if own.when == "refused"] * (depth < _MOST_NESTED)
-        for new in reversed(self.drafted[draft.first_op :]):
-            self.erase_if_dead(new, rewriter)
         left: list[Fault] = []
         at = draft.first_op
         while at < len(self.drafted):
@@ -324,6 +324,8 @@ class Mender:
             if own.build(subgraph, Edit(self, PatternRewriter(end), end)):
                 self.applied.append(entry)
                 self.makers |= dict.fromkeys(self.drafted, entry)
+            for new in reversed(self.drafted):
+                self.erase_if_dead(new)
             self.drafted.clear()
 
 

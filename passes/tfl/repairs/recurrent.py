@@ -154,8 +154,16 @@ _LAYERS = {"SVDF": _svdf, "RNN": _rnn, "UNIDIRECTIONAL_SEQUENCE_RNN": _rnn}
 _LAYERS |= {"LSTM": _lstm, "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm}
 
 
+def _may_wrap(bias: SSAValue | None) -> bool:
+    """LiteRT's int32 sums overflow beside such a bias, and floats would not follow them."""
+    values = tfl.values_of(bias)
+    return values is not None and values.dtype.kind == "i" and np.abs(values / 2**30).max() > 1
+
+
 def can_unroll(op: Any, b: Edit) -> bool:
     if op.op not in _LAYERS or len(op.results) > 1 or not b.mender.settings.floats:
+        return False
+    if op.op == "SVDF" and _may_wrap(op.bias):
         return False
     operands, shape = [value for value in op.inputs[1:] if value], shape_of(op.input)
     states = [value for value in operands if value.type.data.is_variable]
