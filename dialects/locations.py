@@ -20,6 +20,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 
 _LONGEST_NAME = 40
+_NO_WORD, _BEFORE_NUMBER = re.compile(r"[^\w.]+", re.ASCII), re.compile(r"_(?=\d+$)")
 _NO_CHILD = NoneAttr()
 
 
@@ -67,6 +68,6 @@ def locate(op: Operation) -> str:
 @lru_cache(maxsize=1 << 12)
 def value_name(text: str) -> str | None:
     """Make an SSA name of a tensor's. xDSL would drop a last `_3`, so that becomes `.3`."""
-    words = re.sub(r"[^\w.]+", "_", text.partition(";")[0], flags=re.ASCII)[-_LONGEST_NAME:]
-    name = re.sub(r"_(\d+)$", r".\1", words.strip("_."))
+    words = _NO_WORD.sub("_", text.partition(";")[0])[-_LONGEST_NAME:]
+    name = _BEFORE_NUMBER.sub(".", words.strip("_."))
     return f"_{name}" if name[:1].isdigit() else name or None

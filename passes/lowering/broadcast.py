@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.builder import Builder, edge_definition, is_signed_byte
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.operands import check
@@ -24,7 +25,9 @@ def broadcast_shapes(count: int | None) -> Callable[[Node], list[Shape]]:
         rank, shape = max(map(len, own)), []
         for sizes in zip(*((1,) * (rank - len(each)) + each for each in own), strict=True):
             size, *others = {*sizes} - {1} or {1}
-            check(node, not others, f"the shapes {' and '.join(map(str, own))} do not broadcast")
+            if others:
+                listed = " and ".join(map(str, own))
+                raise ModelError(f"{node}: the shapes {listed} do not broadcast")
             shape.append(size)
         return [tuple(shape)]
 

@@ -1,5 +1,6 @@
 """The rules and operands of ops that multiply by weights, which are always their input 1."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -105,7 +106,7 @@ def weight_rules(
 
 def check_bias(node: Node, position: int, channels: int) -> None:
     bias = node.optional_input(position)
-    size = channels if bias is None else int(np.prod(bias.shape))
+    size = channels if bias is None else math.prod(bias.shape)
     check(node, size == channels, f"{bias} has {size} values, for {channels} channels")
 
 

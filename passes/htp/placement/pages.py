@@ -32,7 +32,7 @@ class Pages:
     def take(self, first: int, size: int, buffer: int) -> set[int]:
         """Give pages to a buffer, and return the buffers that lay there last."""
         owners = self.owners[first : first + size]
-        previous = {int(owners[0]), *owners[1:][owners[1:] != owners[:-1]].tolist()} - {NOBODY}
+        previous = {*owners.tolist()} - {NOBODY}
         owners[:] = buffer
         self._free_at[first : first + size] = math.inf
         return previous

@@ -64,7 +64,7 @@ class Graph:
         self.errors: dict[int, str] = {}
         """The text of each error marker, by the number that its definition carries."""
         self.memo: dict[object, Any] = {}
-        """What passes work out once for all the trials of a search."""
+        """What passes work out once, such as the kernels that suit some forms of operands."""
         self.options = {
             **settings.options,
             "tcm_size": settings.machine.tcm_bytes,
