@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qcompiler.errors import OutputError
+from qcompiler.host import IS_WINDOWS
 from qcompiler.kinds import HEAD_BYTES, MODEL, RAW, Kind, kind_of
 
 AnyPath = str | os.PathLike[str]
@@ -110,7 +111,9 @@ def write_atomically(path: AnyPath, chunks: Iterable[bytes | memoryview]) -> Non
         else:
             _replace(Path(os.path.realpath(target)), chunks)
     except OSError as error:
-        raise OutputError(f"cannot write {path}: {error.strerror}") from error
+        may_be_open = IS_WINDOWS and isinstance(error, PermissionError)
+        hint = "; if a program has it open, close it there" * may_be_open
+        raise OutputError(f"cannot write {path}: {error.strerror}{hint}") from error
 
 
 def _replace(target: Path, chunks: Iterable[bytes | memoryview]) -> None:

@@ -1,6 +1,5 @@
 """A file in memory, which another program may write over while it is in use."""
 
-import mmap
 import os
 import stat
 import weakref
@@ -10,6 +9,7 @@ import numpy as np
 import xxhash
 
 from qcompiler.errors import BlobError, ModelError
+from qcompiler.host import contents
 from qcompiler.qhpi import Array
 
 CHECKSUM_BYTES = 8
@@ -20,22 +20,24 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.data: Array = np.empty(0, np.uint8)
         try:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise BlobError(f"{path} is not a file: give the path of a context blob")
             self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+            self._close = weakref.finalize(self, os.close, self._descriptor)
             self._status = os.fstat(self._descriptor)
-            if size := self._status.st_size:
-                mapping = mmap.mmap(self._descriptor, size, access=mmap.ACCESS_READ)
-                self.data = np.frombuffer(mapping, np.uint8)
+            held = contents(self._descriptor) if self._status.st_size else b""
+            self.data: Array = np.frombuffer(held, np.uint8)
+            if isinstance(held, bytes):  # A copy needs no watching.
+                self._close()
         except (OSError, ValueError) as error:
             raise BlobError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
         self._checksum = self.data[-CHECKSUM_BYTES:].tobytes()
 
     def check_unchanged(self) -> None:
         """Reading past the end of a file that has shrunk would end the process."""
+        if not self._close.alive:
+            return
         status = os.fstat(self._descriptor)
         if status.st_size != self.data.size or (
             status.st_mtime_ns != self._status.st_mtime_ns and checksum(self.data) != self._checksum

@@ -10,7 +10,7 @@ import pytest
 import qcompiler as qc
 from tests.support.shared import ROOT
 
-GROUND = {"errors", "files", "forks", "kinds", "limits", "version"}
+GROUND = {"errors", "files", "forks", "host", "kinds", "limits", "version"}
 TOP = 4
 FLOORS = {
     **dict.fromkeys(["xdsl", "ai_edge_litert", *GROUND], 0),

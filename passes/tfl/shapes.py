@@ -33,7 +33,7 @@ def for_litert(chunks: list[bytes | memoryview]) -> Iterator[ModelSource]:
     if sum(map(len, chunks)) <= _MOST_SENT_BYTES:
         yield b"".join(chunks)
         return
-    with tempfile.TemporaryDirectory(prefix="qcompiler-") as folder:
+    with tempfile.TemporaryDirectory(prefix="qcompiler-", ignore_cleanup_errors=True) as folder:
         try:
             with (path := Path(folder, "model.tflite")).open("wb") as file:
                 file.writelines(chunks)

@@ -13,11 +13,14 @@ from qcompiler.data.files import raw_bytes
 from qcompiler.data.lists import located, read_list
 from qcompiler.errors import InputError
 from qcompiler.files import user_path
+from qcompiler.host import IS_WINDOWS
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import TensorSpec
 
 _MOST_NAME_BYTES = 200
 _MOST_FOLDERS = 16
+# A colon starts a drive or a hidden stream, a last dot or space is dropped, and NUL is a device.
+_NOT_ON_WINDOWS = re.compile(r'[<>:"|?*]|[. ]$|^(?=(con|prn|aux|nul|(com|lpt)\d) *(\.|$))', re.I)
 
 
 class InputFile(NamedTuple):
@@ -89,4 +92,5 @@ def _safe_parts(name: str) -> list[str]:
     parts = re.sub(r"[\x00-\x1f\\]", "_", name).split("/", _MOST_FOLDERS)
     parts = [part.replace("/", "_") for part in parts if part]
     parts = [part if part.strip(".") else "_" * len(part) for part in parts]
-    return [part.encode()[:_MOST_NAME_BYTES].decode(errors="ignore") for part in parts]
+    parts = [part.encode()[:_MOST_NAME_BYTES].decode(errors="ignore") for part in parts]
+    return [_NOT_ON_WINDOWS.sub("_", part) for part in parts] if IS_WINDOWS else parts

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 
-from qcompiler.cli.program import guarded
+from qcompiler.cli.program import expanded, guarded
 from qcompiler.cli.startup import tune_process
 from qcompiler.version import __version__
 
@@ -29,7 +29,7 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
-        arguments = sys.argv[1:]
+        arguments = expanded(sys.argv[1:])
         tune_process(is_compile="compile" in arguments[:1])
     parser = argparse.ArgumentParser(
         prog="qcompiler",

@@ -1,17 +1,20 @@
 """What the three programs share: one message for each failure, and no traceback."""
 
+import errno
+import glob
 import io
 import logging
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import dropwhile
 from pathlib import Path
 
 from qcompiler.errors import Error, ExecutionError, PackageError
 from qcompiler.files import user_path
+from qcompiler.host import IS_WINDOWS
 
 _OWN_PACKAGES = ("qcompiler", "qcompiler.dialects", "qcompiler.passes", "qcompiler.runtime")
 _OWN_LIBRARIES = ("ai_edge_litert", "flatbuffers", "numpy")
@@ -22,6 +25,16 @@ def is_standard_output(path: str) -> bool:
         return os.path.samestat(user_path(path).stat(), os.fstat(sys.stdout.fileno()))
     except (OSError, ValueError):
         return False
+
+
+def expanded(arguments: Iterable[str]) -> list[str]:
+    """The shells of Windows leave `*` and `?` to the program. No file name there has them."""
+
+    def matches(argument: str) -> list[str]:
+        is_pattern = IS_WINDOWS and ("*" in argument or "?" in argument)
+        return sorted(glob.glob(argument.replace("[", "[[]"))) if is_pattern else []  # noqa: PTH207
+
+    return [name for argument in arguments for name in matches(argument) or [argument]]
 
 
 def guarded(name: str, action: Callable[[], int | None]) -> int:
@@ -47,9 +60,17 @@ def guarded(name: str, action: Callable[[], int | None]) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # As in `| head`. Python would complain again when it exits.
+    except OSError as error:
+        if not _is_broken_pipe(error):
+            raise
+        # As in `| head`. Python would complain again when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+
+
+def _is_broken_pipe(error: OSError) -> bool:
+    is_so_on_windows = error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (IS_WINDOWS and is_so_on_windows)
 
 
 def _say(text: str) -> None:

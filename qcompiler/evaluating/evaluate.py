@@ -75,7 +75,7 @@ def evaluate(
     labels = Labels(data, classes[1] if classes and is_one_row else None)
     labels.check(*taken)
     entries = [first, *(_Entry(name) for name, _ in models[1:])]
-    with tempfile.TemporaryDirectory() as folder, pool:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pool:
         running, contexts = [], []
         for entry, (_, source) in zip(entries[1:], models[1:], strict=True):
             try:

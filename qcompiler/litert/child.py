@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from typing import IO, Any, ParamSpec, TypeVar, cast
 
 from qcompiler.errors import Error, ExecutionError
@@ -21,6 +22,7 @@ from qcompiler.errors import Error, ExecutionError
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _LOG_TAIL_BYTES = 500
+_WATCH_SECONDS = 0.1
 
 
 class LiteRTError(ExecutionError):
@@ -69,14 +71,14 @@ class _Child:
             self._requests.write(request)
             self._requests.flush()
             return cast(tuple[Any, Exception | None], pickle.load(self._replies))
-        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+        except (OSError, EOFError, pickle.UnpicklingError):  # A broken pipe is EINVAL on Windows.
             raise LiteRTAbortError(self._cause_of_death()) from None
 
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
         for stream in (self._requests, self._replies, self._log):
-            with contextlib.suppress(BrokenPipeError):
+            with contextlib.suppress(OSError):
                 stream.close()
 
     def _cause_of_death(self) -> str:
@@ -108,6 +110,23 @@ def call_in_child(
     if error is not None:
         raise error
     return cast(_Result, result)
+
+
+@contextlib.contextmanager
+def cpu_limit(seconds: float) -> Iterator[None]:
+    """In the child: end it if the block takes longer. LiteRT runs without the GIL."""
+    deadline, is_done = time.process_time() + seconds, threading.Event()
+
+    def watch() -> None:
+        while not is_done.wait(_WATCH_SECONDS):
+            if time.process_time() > deadline:
+                os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_done.set()
 
 
 @atexit.register

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from qcompiler.errors import OptionError
 from qcompiler.files import user_path
+from qcompiler.host import IS_WINDOWS
 from qcompiler.tflite.reader import ModelSource, is_bundle, map_model, read_model
 
 Kernels = Literal["auto", "reference", "optimized", "default"]
@@ -65,6 +67,8 @@ def _opened(
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     def open_(source: str | bytes) -> Any:
+        if IS_WINDOWS and isinstance(source, str):  # There LiteRT opens only ASCII paths.
+            source = Path(source).read_bytes()
         return Interpreter(
             # As bytes, since a file's name need not be UTF-8.
             **{"model_path" if isinstance(source, str) else "model_content": os.fsencode(source)},

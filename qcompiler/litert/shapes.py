@@ -6,7 +6,6 @@ Where that shape rests only on other shapes, one run of the model shows it inste
 """
 
 import contextlib
-import signal
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ import numpy as np
 from qcompiler.errors import ExecutionError, ModelError
 from qcompiler.limits import MAX_PROBE_SECONDS
 from qcompiler.litert.bridge import Delegate
-from qcompiler.litert.child import LiteRTAbortError, LiteRTError, call_in_child
+from qcompiler.litert.child import LiteRTAbortError, LiteRTError, call_in_child, cpu_limit
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.litert.inputs import InputShapes, shapes_by_subgraph
 from qcompiler.litert.interpreter import open_interpreter, path_or_bytes
@@ -109,12 +108,10 @@ def _runs_on_zeros(wrapper: Any, subgraph: Subgraph, graph: LiveGraph) -> bool:
         for tensor in subgraph.inputs:
             if tensor.data is None:
                 graph.array(tensor.index).fill(0)
-        signal.setitimer(signal.ITIMER_PROF, MAX_PROBE_SECONDS)  # It ends this child process.
-        wrapper.Invoke(subgraph.index)
+        with cpu_limit(MAX_PROBE_SECONDS):
+            wrapper.Invoke(subgraph.index)
     except (RuntimeError, ExecutionError):
         return False
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
     return True
 
 

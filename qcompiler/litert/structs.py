@@ -24,6 +24,7 @@ from enum import IntEnum
 from typing import Any
 
 from qcompiler.errors import ExecutionError
+from qcompiler.host import c_library
 from qcompiler.tflite.options import OPTIONS, Enum
 from qcompiler.tflite.schema import RUNTIME_TYPES
 
@@ -222,7 +223,7 @@ def check_layout(context: TfLiteContext) -> None:
             )
 
 
-_malloc = CFUNCTYPE(c_void_p, c_size_t)(("malloc", ctypes.CDLL(None)))
+_malloc = CFUNCTYPE(c_void_p, c_size_t)(("malloc", c_library()))
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, ctypes.c_ssize_t, c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )

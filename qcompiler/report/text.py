@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 
+from qcompiler.host import IS_WINDOWS
 from qcompiler.report.figures import Figures, SignatureFigures
 from qcompiler.runtime.manifest import Obstacle
 
@@ -19,7 +20,9 @@ def printable(text: str) -> str:
 def echo(text: object) -> None:
     """Print. On a terminal, each paragraph's first line is bold and words of trouble stand out."""
     shown = str(text)
-    if sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+    is_old_console = IS_WINDOWS and not os.environ.keys() & {"WT_SESSION", "TERM", "TERM_PROGRAM"}
+    is_plain = is_old_console or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    if sys.stdout.isatty() and not is_plain:
         shown = re.sub(r"(\A|\n\n)(\S.*)", "\\1\x1b[1m\\2\x1b[22m", shown)
         shown = re.sub(
             r"\b(CPU|inexact|failed|FAILS|uncalibrated|differing|MISMATCH)\b",

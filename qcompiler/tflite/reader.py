@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from qcompiler import limits
 from qcompiler.errors import ModelError
 from qcompiler.files import file_name, split_member
+from qcompiler.host import contents
 from qcompiler.kinds import LITERTLM, TASK, kind_of
 from qcompiler.tflite import checks, schema
 from qcompiler.tflite.archive import appended_archive
@@ -109,7 +110,7 @@ def _map_file(source: ModelSource) -> memoryview:
         with split_member(source)[0].open("rb") as file:
             if not file.peek(1):
                 raise ModelError(f"{source}: the file is empty")
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return memoryview(contents(file.fileno()))
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ModelError(f"cannot read the model {source}: {reason}") from error

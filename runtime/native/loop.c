@@ -94,11 +94,13 @@ uint32_t qc_copy(const struct copy *copy, uint32_t part, uint32_t parts) {
 // Threads live for one run, so that none is left behind and a fork finds none. Whoever is awake
 // takes the next part, so a thread that has lost its core holds up no part that it has not begun.
 struct pool {
-    _Alignas(CACHE_LINE) _Atomic int32_t unclaimed;
+    char apart_from_others[CACHE_LINE];
+    _Atomic int32_t unclaimed;
     _Atomic int32_t closing;
     const struct step *step;  // With `parts`, it changes only while no part is unfinished.
     uint32_t parts;
-    _Alignas(CACHE_LINE) _Atomic int32_t unfinished;
+    char apart_from_claims[CACHE_LINE];
+    _Atomic int32_t unfinished;
     _Atomic uint32_t status;
     int64_t workers;
     pthread_t threads[MAX_THREADS];
@@ -144,20 +146,23 @@ static void *work(void *argument) {
 
 // Starts as many of the threads as the system allows. Signals are left to Python's own.
 static struct pool *start_pool(int64_t threads) {
-    struct pool *pool = aligned_alloc(CACHE_LINE, sizeof *pool);
+    struct pool *pool = calloc(1, sizeof *pool);
     if (!pool) return NULL;
-    memset(pool, 0, sizeof *pool);
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
+#if !defined(_WIN32)
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
+#endif
     while (pool->workers < MIN(threads, MAX_THREADS) - 1 &&
            !pthread_create(&pool->threads[pool->workers], &attributes, work, pool)) {
         pool->workers++;
     }
+#if !defined(_WIN32)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+#endif
     pthread_attr_destroy(&attributes);
     return pool;
 }

@@ -1,12 +1,19 @@
 // LiteRT's two entry points for an external delegate. Both call `qcompiler.delegate.external`.
 // Python's functions are looked up at run time, so that any other host gets a message.
 
+#if defined(_WIN32)
+#include <windows.h>
+#define SYMBOL(name) (void *)GetProcAddress(GetModuleHandleA("python3.dll"), name)
+#else
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#define SYMBOL(name) dlsym(RTLD_DEFAULT, name)
+#endif
+
 #include <stddef.h>
 #include <stdint.h>
 
-#define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))dlsym(RTLD_DEFAULT, #name))
+#define PYTHON(result, name, ...) ((result (*)(__VA_ARGS__))SYMBOL(#name))
 
 typedef unsigned long long Word;
 typedef void (*Report)(const char *);

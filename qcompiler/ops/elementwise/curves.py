@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from qcompiler.host import c_library
 from qcompiler.ops.arithmetic.fixed_point import round_away
 from qcompiler.ops.elementwise.operand import Definition, Operand, saturated
 from qcompiler.qhpi import Array, OutputDef
@@ -32,7 +33,7 @@ def from_c_library(name: str, in_bulk: Curve) -> Curve:
 
 @cache
 def _c_function(name: str) -> Callable[[float], float]:
-    return ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, ctypes.CDLL(None)))
+    return ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, c_library()))
 
 
 def sampled(curve: Curve) -> Definition:

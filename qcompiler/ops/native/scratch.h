@@ -21,10 +21,10 @@ static uint8_t *scratch(int64_t size) {
     int64_t *held = pthread_getspecific(scratch_key); // Its first word is its size.
     if (!held || *held < size) {
         free(held);
-        held = aligned_alloc(64, 64 + round_up(size, 64));
+        held = malloc(2 * 64 + round_up(size, 64)); // Windows has no aligned_alloc.
         pthread_setspecific(scratch_key, held);
         if (!held) return NULL;
         *held = size;
     }
-    return (uint8_t *)held + 64;
+    return (uint8_t *)round_up((intptr_t)(held + 1), 64);
 }

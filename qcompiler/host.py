@@ -1,0 +1,28 @@
+"""Where Windows differs from Linux and macOS."""
+
+import ctypes
+import mmap
+import sys
+from functools import cache
+
+from qcompiler.limits import MAX_COPIED_BYTES
+
+IS_WINDOWS = sys.platform == "win32"
+
+
+@cache
+def c_library() -> ctypes.CDLL:
+    """Return the C library that LiteRT's code calls."""
+    return ctypes.CDLL("ucrtbase" if IS_WINDOWS else None)
+
+
+def contents(descriptor: int) -> bytes | mmap.mmap:
+    """Map a file that is not empty.
+
+    Windows lets nobody replace a mapped file, so there all but a large one are copied.
+    """
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    if IS_WINDOWS and len(mapping) <= MAX_COPIED_BYTES:
+        with mapping:
+            return mapping[:]
+    return mapping
