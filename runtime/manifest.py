@@ -144,4 +144,5 @@ def find_signature(manifest: Manifest, key: str | None) -> tuple[Graph, Entry | 
     for entry in entries:
         if entry.key == key:
             return next(graph for graph in manifest.graphs if graph.index == entry.graph), entry
-    raise InputError(f"the model has the signatures {[e.key for e in entries]}, and no {key!r}")
+    known = ", ".join(repr(entry.key) for entry in entries) or "none"
+    raise InputError(f"the model has no signature {key!r}: it has {known}")

@@ -27,9 +27,9 @@ from qcompiler.limits import FOLDED_GROWTH, MAX_FOLDED_BYTES
 from qcompiler.passes.lowering.claims import lowering_for
 from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.settings import configuration
+from qcompiler.passes.tfl.arranging import dissolve_partitions
 from qcompiler.passes.tfl.inline import close_claimed, inline_composites
 from qcompiler.passes.tfl.judge import forget_obstacles, judge_module
-from qcompiler.passes.tfl.regions import dissolve_partitions
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi.package import Registry

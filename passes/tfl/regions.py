@@ -8,22 +8,19 @@
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from msgspec import ValidationError, convert, structs
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Block, Operation, Region
 from xdsl.passes import ModulePass
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.locations import locate
-from qcompiler.dialects.tfl.ops import definition, flat_ops
-from qcompiler.dialects.tfl.view import View, entry_ops, entry_views, source_order
+from qcompiler.dialects.tfl.view import View, entry_ops, entry_views
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.passes.settings import configuration
+from qcompiler.passes.tfl.arranging import arrange, dissolve_partitions
 from qcompiler.passes.tfl.judge import obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts, partition
 from qcompiler.runtime.manifest import Refusal
@@ -60,7 +57,7 @@ class PartitionPass(ModulePass):
             groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
             for index, node in enumerate(view.ops):
                 groups[partitions[index]].append(node)
-            _arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
+            arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
 
 
 def read_verdicts(view: View) -> Verdicts:
@@ -88,18 +85,6 @@ def keep_placement(module: ModuleOp) -> None:
                 op.refusal = structs.asdict(_PLACED)
 
 
-def dissolve_partitions(module: ModuleOp) -> None:
-    for subgraph in entry_ops(module):
-        regions = [op for op in subgraph.block.ops if isinstance(op, tfl.PartitionOp)]
-        if regions:
-            nodes = source_order(subgraph.block)
-            for result in (result for op in regions for result in op.results):
-                result.replace_all_uses_with(definition(result))
-            _arrange(subgraph.block, [(False, nodes)])
-            for op in regions:
-                subgraph.block.erase_op(op)
-
-
 def _refusals(view: View) -> dict[int, Refusal]:
     refusals: dict[int, Refusal] = {}
     for index, op in enumerate(view.ops):
@@ -108,33 +93,3 @@ def _refusals(view: View) -> dict[int, Refusal]:
         except ValidationError as error:
             raise ModelError(f"{locate(op)}: its refusal is invalid: {error}") from None
     return refusals
-
-
-def _arrange(block: Block, groups: Sequence[tuple[bool, Sequence[tfl.NodeOp]]]) -> None:
-    """Lay the groups out in order, each after its constants, and as a partition if it says so."""
-    ops, end = list(flat_ops(block)), block.last_op
-    assert end
-    waiting: dict[object, Operation] = {op: op for op in ops if not isinstance(op, tfl.NodeOp)}
-    for op in (*ops, end):
-        cast(Block, op.parent).detach_op(op)
-    for is_partition, nodes in groups:
-        for node in nodes:
-            owners = (value.owner for value in node.operands)
-            block.add_ops([waiting.pop(owner) for owner in owners if owner in waiting])
-            if not is_partition:
-                block.add_op(node)
-        if is_partition:
-            block.add_op(_partition_of(nodes))
-    block.add_ops([*waiting.values(), end])
-
-
-def _partition_of(nodes: Sequence[tfl.NodeOp]) -> tfl.PartitionOp:
-    members = set(nodes)
-    made = (value for node in nodes for value in node.results)
-    leaving = [value for value in made if any(use.operation not in members for use in value.uses)]
-    op = tfl.PartitionOp(result_types=[value.type for value in leaving])
-    for inner, outer in zip(leaving, op.results, strict=True):
-        inner.replace_uses_with_if(outer, lambda use: use.operation not in members)
-        outer.name_hint = inner.name_hint
-    op.add_region(Region(Block([*nodes, tfl.ReturnOp(operands=leaving)])))
-    return op

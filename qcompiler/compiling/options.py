@@ -12,6 +12,7 @@ from qcompiler.errors import OptionError
 from qcompiler.qhpi import Machine
 from qcompiler.running.packages import PackageSource
 from qcompiler.targets import Target, load_target
+from qcompiler.targets.catalog import for_backend
 
 if TYPE_CHECKING:
     from xdsl.dialects.builtin import ModuleOp
@@ -92,7 +93,7 @@ class CompileOptions:
     @cached_property
     def chip(self) -> Target:
         """The target, as the chosen backend sees it."""
-        return load_target(self.target).for_backend(self.backend)
+        return for_backend(load_target(self.target), self.backend)
 
     @property
     def chosen_runtime(self) -> str:

@@ -14,6 +14,7 @@ from qcompiler.delegate import enums as e
 from qcompiler.delegate.packages import OpPackageInfo, packages_of
 from qcompiler.errors import OptionError
 from qcompiler.targets import load_target
+from qcompiler.targets.catalog import for_backend
 from qcompiler.tflite.schema import OPERATORS
 
 _Path = str | os.PathLike[str]
@@ -127,7 +128,7 @@ def compile_options(options: Options, log: logging.Logger) -> CompileOptions:
     if backend == "gpu":
         own["precision"] = ("fp32", "fp32", "fp16", "hybrid")[options.gpu_precision]
     elif backend == "htp":
-        most = load_target(target).for_backend(backend).machine
+        most = for_backend(load_target(target), backend).machine
         own = {
             "precision": ("quantized", "fp16")[options.htp_precision],
             "optimization": ("inference", "prepare", "o3")[options.htp_optimization_strategy],

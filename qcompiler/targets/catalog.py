@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from qcompiler.errors import OptionError
-from qcompiler.files import user_path
+from qcompiler.files import AnyPath, user_path
 from qcompiler.targets.reader import read_target
-from qcompiler.targets.target import Target
+from qcompiler.targets.target import BACKENDS, Target
 
 _CHIPS = Path(__file__).parent / "chips"
 
@@ -21,19 +21,38 @@ def list_targets() -> list[Target]:
 def load_target(target: str | os.PathLike[str]) -> Target:
     """Return a built-in target by any of its names, or read a target file."""
     if isinstance(target, os.PathLike):
-        return read_target(user_path(target))
+        return _read(target)
     if not isinstance(target, str):
         raise OptionError(f"target is {target!r}: give a name or the path of a target file")
     if target in _names():
         return _built_in(target)
     if Path(target).name != target or target.lower().endswith(".toml"):
-        return read_target(user_path(target))
+        return _read(target)
     if not _find(target) and os.path.isfile(target):  # noqa: PTH113 (Path's raises on long names)
-        return read_target(user_path(target))
-    return built_in_target(target)
+        return _read(target)
+    return _named(target)
 
 
-def built_in_target(name: str) -> Target:
+def for_backend(target: Target, backend: str | None) -> Target:
+    """Return the target whose figures hold for a backend: the given one, or the GPU."""
+    if backend is None or backend == target.backend:
+        return target
+    if backend == "gpu":
+        return load_target("gpu")
+    if backend not in BACKENDS:
+        raise OptionError(f"backend is {backend!r}: choose from {', '.join(BACKENDS)}")
+    suitable = ", ".join(known.name for known in list_targets() if known.backend == backend)
+    raise OptionError(
+        f"{target.name} ({target.title}) has no {backend} backend: use its {target.backend} "
+        f"backend, or a target that has one: {suitable}"
+    )
+
+
+def _read(path: AnyPath) -> Target:
+    return read_target(user_path(path), _named)
+
+
+def _named(name: str) -> Target:
     if found := _built_in(name) if name in _names() else _find(name):
         return found
     measured = (known for known in list_targets() if not known.lender)
@@ -58,7 +77,7 @@ def _names() -> frozenset[str]:
 
 @cache
 def _built_in(name: str) -> Target:
-    return read_target(_CHIPS / f"{name}.toml")
+    return _read(_CHIPS / f"{name}.toml")
 
 
 def _key(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -64,11 +65,12 @@ class _File(Struct, forbid_unknown_fields=True):
     performance_modes: dict[str, PerformanceMode] = {}
 
 
-def read_target(path: Path) -> Target:
+def read_target(path: Path, built_in: Callable[[str], Target]) -> Target:
+    """`built_in` finds the chip that a file is `like`."""
     try:
         if path.stat().st_size > MAX_TARGET_FILE_BYTES or not path.is_file():
             raise OptionError("it is not a small text file")
-        return _target(_parse(path.read_text("utf-8-sig")), path)
+        return _target(_parse(path.read_text("utf-8-sig")), path, built_in)
     except OSError as error:
         raise OptionError(f"cannot read the target file {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -87,14 +89,14 @@ def _parse(text: str) -> dict[str, Any]:
         raise OptionError(f"it is not TOML: {error}: {line[:80]!a}") from error
 
 
-def _target(fields: dict[str, Any], path: Path) -> Target:
+def _target(fields: dict[str, Any], path: Path, built_in: Callable[[str], Target]) -> Target:
     if isinstance(version := fields.get("format"), int) and version > FORMAT_VERSION:
         raise OptionError(
             f"it has format {version}, which is newer than this qcompiler's ({FORMAT_VERSION}): "
             "upgrade qcompiler"
         )
     file = convert(fields, _File)
-    lender = _lender(file)
+    lender = None if file.like is None else built_in(file.like)
     backend = file.backend or (lender and lender.backend)
     architecture = file.architecture or (lender and lender.architecture)
     if not backend or not architecture:
@@ -147,12 +149,6 @@ def _is_edited(file: _File, machine: Machine) -> bool:
 
 def _accuracy(error: _Error) -> Accuracy:
     return Accuracy(error.median, error.p90)
-
-
-def _lender(file: _File) -> Target | None:
-    from qcompiler.targets.catalog import built_in_target
-
-    return None if file.like is None else built_in_target(file.like)
 
 
 def _machine(file: _File, lender: Target | None) -> tuple[Machine, dict[str, str]]:

@@ -76,38 +76,18 @@ class Target(Struct, frozen=True, kw_only=True):
         """Whether the NPU scales weights block by block as it reads them."""
         return self.backend == "htp" and self.architecture >= "v79"
 
-    def for_backend(self, backend: str | None) -> "Target":
-        """Return the target whose figures hold for a backend: this one, or the GPU."""
-        from qcompiler.targets.catalog import list_targets, load_target
-
-        if backend is None or backend == self.backend:
-            return self
-        if backend == "gpu":
-            return load_target("gpu")
-        if backend not in BACKENDS:
-            raise OptionError(f"backend is {backend!r}: choose from {', '.join(BACKENDS)}")
-        suitable = ", ".join(t.name for t in list_targets() if t.backend == backend)
-        raise OptionError(
-            f"{self.name} ({self.title}) has no {backend} backend: use its {self.backend} "
-            f"backend, or a target that has one: {suitable}"
-        )
-
     def configure(
         self,
         *,
-        backend: str | None = None,
         vtcm_mb: float | None = None,
         hvx_threads: int | None = None,
         performance_mode: str = "burst",
     ) -> Machine:
         """Return the machine that a graph gets. Asking for more than there is logs a warning."""
-        target = self.for_backend(backend)
-        machine, mode = target.machine, target._mode(performance_mode)
+        machine, mode = self.machine, self._mode(performance_mode)
         return machine._replace(
-            tcm_bytes=machine.tcm_bytes if vtcm_mb is None else target._tcm_bytes(vtcm_mb),
-            hvx_threads=(
-                machine.hvx_threads if hvx_threads is None else target._threads(hvx_threads)
-            ),
+            tcm_bytes=machine.tcm_bytes if vtcm_mb is None else self._tcm_bytes(vtcm_mb),
+            hvx_threads=machine.hvx_threads if hvx_threads is None else self._threads(hvx_threads),
             clock_ghz=machine.clock_ghz * mode.clock,
             call_us=machine.call_us + mode.wake_us,
         )

@@ -78,7 +78,7 @@ def test_units_have_their_capacity(kinds, starts, end):
 
 
 def test_a_gpu_runs_one_thing_at_a_time():
-    gpu = load_target("sm8650").configure(backend="gpu")
+    gpu = load_target("gpu").machine
     program = independent("main", "sliced", "exclusive", machine=gpu)
     assert simulate(program).cycles == lower_bound_cycles(program) == 300 + gpu.graph_cycles
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from qcompiler.errors import OptionError
 from qcompiler.qhpi import Machine
 from qcompiler.targets import list_targets, load_target
+from qcompiler.targets.catalog import for_backend
 from qcompiler.targets.ranges import figure_ranges
 from qcompiler.targets.writer import target_text
 
@@ -114,7 +115,6 @@ def test_requests_are_clamped_with_a_warning(caplog):
         ("vtcm_mb", [0, -1, float("nan"), float("inf"), "2", True]),
         ("hvx_threads", [0, -1, 1.5, "2", True]),
         ("performance_mode", ["turbo", "low", 2, None, []]),
-        ("backend", ["npu", "", 2]),
     ],
 )
 def test_nonsense_is_refused(option, values):
@@ -124,17 +124,20 @@ def test_nonsense_is_refused(option, values):
 
 
 def test_the_wrong_chip_for_a_backend_names_a_right_one():
+    for nonsense in ("npu", "", 2):
+        with pytest.raises(OptionError, match=r"^backend is "):
+            for_backend(SM8650, nonsense)
     with pytest.raises(OptionError, match=r"no dsp backend.*: sm8250$"):
-        SM8650.configure(backend="dsp")
+        for_backend(SM8650, "dsp")
     with pytest.raises(OptionError, match=r"no htp backend.*sm8650"):
-        load_target("865").configure(backend="htp")
+        for_backend(load_target("865"), "htp")
 
 
 def test_every_target_has_the_uncalibrated_gpu():
     gpu = load_target("gpu")
     assert gpu.error is None
-    assert all(target.configure(backend="gpu") == gpu.machine for target in list_targets())
-    low = SM8650.configure(backend="gpu", performance_mode="low")
+    assert all(for_backend(target, "gpu") == gpu for target in list_targets())
+    low = gpu.configure(performance_mode="low")
     assert low.clock_ghz == gpu.machine.clock_ghz / 2
 
 
