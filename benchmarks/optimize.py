@@ -3,9 +3,9 @@
     python benchmarks/optimize.py --peer 'PEER_VENV/bin/python ../shared/peers/verdicts.py'
 
 The peer is any command that takes `MODEL --json`, and prints an object with "compile_ok",
-"partitions", "cpu" and "subgraphs". A file is whole with one partition and at most two CPU nodes,
-in every subgraph. Times are this process's CPU time, without the proof, over that of
-the slower compile of the two files.
+"partitions", "cpu" and "subgraphs". A file is whole if it compiles, and no subgraph has more
+than one partition or two CPU nodes. Times are this process's CPU time, without the proof, over
+that of the slower compile of the two files.
 """
 
 import argparse
@@ -89,7 +89,7 @@ def measure(path: Path, allow: str, arguments: argparse.Namespace) -> dict[str, 
     return {
         "model": path.stem,
         "allow": allow,
-        "is_whole": verdict["compile_ok"] and all(n == 1 and of - on <= 2 for on, of, n in parts),
+        "is_whole": verdict["compile_ok"] and all(n <= 1 and of - on <= 2 for on, of, n in parts),
         "peer": f"{verdict['partitions']}, {len(verdict['cpu'])}"
         if verdict["compile_ok"]
         else "fails",

@@ -8,7 +8,7 @@ from xdsl.universe import Universe
 
 _PASSES = {
     "tfl-fold": "tfl.fold:FoldPass",
-    "tfl-repair": "tfl.repairs.mender:RepairPass",
+    "tfl-repair": "tfl.repairs.alone:RepairPass",
     "tfl-partition": "tfl.regions:PartitionPass",
     "tfl-lower": "lowering.lower:LowerPass",
     "qhpi-early-rewrite": "qhpi.rewrite:EarlyRewritePass",

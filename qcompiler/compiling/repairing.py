@@ -13,7 +13,7 @@ from qcompiler.dialects.tfl.view import View, entry_ops, entry_views
 from qcompiler.passes.settings import configure
 from qcompiler.passes.tfl.fold import FoldPass
 from qcompiler.passes.tfl.repairs.interface import Interface
-from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe
+from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe, SpoiltError
 from qcompiler.passes.tfl.repairs.repair import Repair
 from qcompiler.passes.tfl.repairs.structure import runs_on_npu
 from qcompiler.qhpi.package import Registry
@@ -49,7 +49,7 @@ class Candidate:
     applied: list[Applied] = field(default_factory=list)
     entries: dict[str, Rewritten] = field(default_factory=dict)
     """By symbol."""
-    islands: set[Applied] = field(default_factory=set)
+    alone: set[Applied] = field(default_factory=set)
     """The repairs whose nodes make up a partition by themselves."""
 
     @cached_property
@@ -85,6 +85,8 @@ class Search:
         self.entries = entry_ops(module)
         """The source model's subgraphs, with true shapes."""
         self.probe: Probe | None = None
+        self.errors: LeftOut = {}
+        """The repairs that have raised one."""
         self._seen: dict[bytes, Candidate] = {}
 
     def best(self, repairs: Sequence[Repair], left_out: LeftOut) -> Candidate:
@@ -102,8 +104,15 @@ class Search:
         return fastest if is_faster and not _loss(fastest, plain) else plain
 
     def apply(self, repairs: Sequence[Repair], left_out: Collection[Applied]) -> Candidate:
-        mender = Mender(module := self._module.clone(), repairs, left_out, self.probe)
-        mender.run()
+        mender = Mender(
+            module := self._module.clone(), repairs, {*left_out, *self.errors}, self.probe
+        )
+        try:
+            mender.run()
+        except SpoiltError:
+            self.errors |= mender.errors
+            return self.apply(repairs, left_out)
+        self.errors |= mender.errors
         if not mender.applied:
             return self.source
         check_module(module)
@@ -116,7 +125,7 @@ class Search:
         candidate.entries = {view.op.symbol: _rewritten(view, mender) for view in views}
         for run in (run for view in views for run in runs_on_npu(view.op, mender.faults)):
             if all(op in mender.makers for op in run):
-                candidate.islands.update(mender.makers[op] for op in run)
+                candidate.alone.update(mender.makers[op] for op in run)
         if (twin := self._seen.setdefault(data, candidate)) is not candidate:
             candidate.compile = lambda _: twin.manifest
         return candidate
@@ -142,10 +151,10 @@ class Search:
     def _culprits(
         self, candidate: Candidate, repairs: Sequence[Repair], left_out: LeftOut
     ) -> list[Applied]:
-        """Return what to leave out next: islands, or else the repair that is missed least."""
+        """Return what to leave out next: those alone, else the repair missed least."""
         pairs = _pairs(candidate, self.source)
-        if any(new.partitions > old.partitions for new, old in pairs) and candidate.islands:
-            return list(candidate.islands)
+        if any(new.partitions > old.partitions for new, old in pairs) and candidate.alone:
+            return list(candidate.alone)
         uses = [found for own in candidate.repairs if (found := _optional(candidate.uses(own)))]
         trials = [(self.apply(repairs, {*left_out, *found}), found) for found in uses]
 

@@ -13,14 +13,14 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import RewritePattern
 
 from qcompiler.compiling.driver import no_collections
-from qcompiler.compiling.modules import export_tflite, import_model
 from qcompiler.compiling.options import CompileOptions, check_keywords
 from qcompiler.compiling.repairing import Candidate, LeftOut, Search
+from qcompiler.compiling.sources import as_file
 from qcompiler.compiling.sums import sums_in
-from qcompiler.data.dataset import Data, Source
+from qcompiler.data.dataset import DATA_KEYS, Data, Source
 from qcompiler.dialects import tfl
 from qcompiler.errors import InputError, OptionError
-from qcompiler.files import file_name, user_path
+from qcompiler.files import user_path
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.optimizing.edges import changed_edges
 from qcompiler.optimizing.own import own_repairs
@@ -30,7 +30,7 @@ from qcompiler.optimizing.proof import (
     Proof,
     Prover,
     UnrunnableError,
-    spec_of,
+    spec_of_record,
 )
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
 from qcompiler.passes.tfl.repairs.mender import chosen_repairs
@@ -65,8 +65,12 @@ def optimize(
     By default the inputs and outputs keep their form, integers their bytes, and floats 50 dB.
     `allow` may name "rounding" and "interface". `repairs` are patterns of your own, or `.py` files
     with some. Both files are run in LiteRT, on `data` (for the main subgraph, or `signature`) or
-    on inputs drawn from `seed`. The other keywords, such as `target`, are those of `compile`.
+    on inputs drawn from `seed`. The other keywords, such as `target`, are those of `compile`
+    and of `Data`.
     """
+    settings = {name: options.pop(name) for name in DATA_KEYS if name in options}
+    if data is None and settings:
+        raise OptionError(f"{min(settings)} says how to read data, and there is none")
     check_keywords(options)
     for name in (name for name in options if name in NOT_FOR_A_FILE):
         raise OptionError(f"{name} is an option of compile, and does not apply to optimize")
@@ -74,10 +78,14 @@ def optimize(
     if not isinstance(seed, Integral) or seed < 0:
         raise OptionError(f"seed is {seed!r}: give a whole number, 0 or more")
     chosen, own = CompileOptions(**options), own_repairs(repairs)
-    source, name = _whole_file(model)
+    file, name = as_file(model)
+    read_model(file)  # Its errors name the file.
+    source = bytes(map_model(file))
     with no_collections():
         search = Search(source, name, chosen, registry_of(chosen.op_packages))
-        samples = _Samples(search, None if data is None else Data.of(data), signature, int(seed))
+        samples = _Samples(
+            search, None if data is None else Data.of(data, **settings), signature, int(seed)
+        )
         search.probe = cache(partial(sums_in, search, samples.runs))
         left_out: LeftOut = {}
         found, proof = _proven(search, chosen_repairs(allowed, own), left_out, samples)
@@ -85,7 +93,7 @@ def optimize(
     return Optimization(
         model=found.model,
         changes=changes_of(dict.fromkeys(found.applied, "")),
-        left_out=changes_of(left_out),
+        left_out=changes_of(left_out | search.errors),
         signatures={k: (old, found.summaries[k]) for k, old in search.source.summaries.items()},
         edges=[*changed_edges(search, found)],
         size_before=len(source),
@@ -103,18 +111,6 @@ def _allowances(allow: str | Iterable[str]) -> set[str]:
         if name not in ALLOWANCES:
             raise OptionError(f"allow names {name!r}: choose from {', '.join(ALLOWANCES)}")
     return set(names)
-
-
-def _whole_file(model: ModelSource | ModuleOp) -> tuple[bytes, str]:
-    """Return a copy of the file, and the model's name."""
-    if isinstance(model, str | os.PathLike) and os.fspath(model).endswith(".mlir"):
-        model = import_model(model)
-    if isinstance(model, ModuleOp):
-        return export_tflite(model), str(getattr(model.attributes.get("tfl.name"), "data", "model"))
-    read_model(model)  # Its errors name the file.
-    return bytes(map_model(model)), file_name(model) if isinstance(
-        model, str | os.PathLike
-    ) else "model"
 
 
 @dataclass
@@ -138,7 +134,7 @@ class _Samples:
         for op, graph in zip(self.search.entries, self._manifest.graphs, strict=True):
             entry, names = keys.get(graph.index), op.tensor_names("inputs")
             specs = [
-                spec_of(tfl.type_of(value).tensor(*name))
+                spec_of_record(tfl.type_of(value).tensor(*name))
                 for value, name in zip(op.inputs, names, strict=True)
             ]
             if self.data and graph.index == self._fed:

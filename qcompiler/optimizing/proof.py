@@ -62,7 +62,7 @@ class DisprovedError(Exception):
         self.reason, self.culprits = reason, culprits or {}
 
 
-def spec_of(tensor: Tensor) -> TensorSpec:
+def spec_of_record(tensor: Tensor) -> TensorSpec:
     found = Quantization(tensor.scale, tensor.zero_point) if tensor.quantization else None
     return TensorSpec(tensor.name, tensor.shape, DTYPES.get(tensor.type, np.dtype(object)), found)
 
@@ -150,7 +150,7 @@ class Prover:
             expected = old.tensors.get(self._pairs[index])
             if expected is not None and self._pairs[index] not in self._made_up:
                 tensor = self.entry.subgraph.tensors[index]
-                yield tensor, difference(values, expected, spec_of(tensor))
+                yield tensor, difference(values, expected, spec_of_record(tensor))
 
     def _output_differences(
         self, old: OracleResult, new: OracleResult
@@ -163,7 +163,7 @@ class Prover:
             if at in changes:
                 values = changes[at](values)
                 tensor = Tensor(tensor.index, tensor.name, values.dtype.name.upper(), values.shape)
-            yield tensor, difference(values, expected, spec_of(tensor))
+            yield tensor, difference(values, expected, spec_of_record(tensor))
 
     def _makers(self, tensor: Tensor) -> set[Applied]:
         """Return the repairs that made the nodes between a tensor and the compared ones before."""

@@ -105,6 +105,10 @@ class Optimization:
             "advice": [*map(asdict, self.advice)],
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy for another process has no search to go on with."""
+        return {"offers": self.offers, **vars(self), "find_offers": list}
+
     def __repr__(self) -> str:
         from qcompiler.optimizing.text import optimization_text
 

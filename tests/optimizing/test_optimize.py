@@ -1,6 +1,7 @@
 """`qc.optimize` and its command, as users meet them."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -65,7 +66,12 @@ def test_the_source_is_never_replaced(folder, capsys):
 
 
 def test_the_proof_runs_on_the_users_samples():
-    assert qc.optimize(EXAMPLE, data=ROOT / "examples" / "inputs").proof.samples == 5
+    assert qc.optimize(EXAMPLE, data=ROOT / "examples" / "inputs", limit=3).proof.samples == 3
+
+
+def test_a_result_can_go_to_another_process():
+    result = qc.optimize(chain("RELU", "EXP", "RELU", dtype="int16", scale=2**-12))
+    assert str(pickle.loads(pickle.dumps(result))) == str(result)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +80,7 @@ def test_the_proof_runs_on_the_users_samples():
         ({"allow": ["speed"]}, "allow names 'speed': choose from rounding, interface"),
         ({"allow": True}, "allow is True"),
         ({"skip_nodes": [1]}, "does not apply to optimize"),
+        ({"mean": 0.5}, "mean says how to read data"),
         ({"seed": -1}, "seed is -1"),
         ({"repairs": [len]}, "give patterns"),
         ({"repairs": "absent.py"}, "cannot run absent.py"),
@@ -140,6 +147,18 @@ def test_a_change_that_litert_cannot_run_is_left_out():
     model = chain("TANH", "SQUEEZE", "RELU", dtype="int8", scale=2**-7)
     result = qc.optimize(model, repairs=[unrunnable])
     assert (names(result.changes), names(result.left_out)) == (["as-reshape"], ["unrunnable"])
+
+
+@pytest.mark.parametrize(("ops", "when"), [("ATAN2", "refused"), ("subgraph", "always")])
+def test_a_repair_that_raises_is_left_out(ops, when):
+    @tfl.repair(ops, "trip", when=when)
+    def clumsy(op, b):
+        b.constant(1)
+        return [][0]
+
+    result = qc.optimize(chain("TANH", "SQUEEZE", "TANH", "ATAN2"), repairs=[clumsy])
+    assert (names(result.changes), names(result.left_out)) == (["as-reshape"], ["clumsy"])
+    assert "IndexError" in result.left_out[0].reason
 
 
 def test_a_plain_pattern_is_a_repair_too():

@@ -84,7 +84,7 @@ def int32_inputs(subgraph: Any, b: Edit) -> Replacement:
             kind, convert = old.type.replace(element="INT32"), partial(np.array, dtype=np.int32)
             value, first = _new_input(subgraph, at, kind, convert, b)
             first.redirect(value, first.cast_to(value, element))
-    return bool(b.mender.drafted)
+    return bool(b.mender.added)
 
 
 @repair(WHOLE_SUBGRAPH, "give indices as int32", allow="interface")
@@ -139,7 +139,7 @@ def quantized_edges(subgraph: Any, b: Edit) -> Replacement:
             for move in moves:
                 changes = {"element": kind.element, "quantization": kind.quantization}
                 value = b.at(move).like(move, value, *move.inputs[1:], **changes)
-            b.mender.replace({last.result: value}, b.mender.drafted, b.at(last))
+            b.mender.replace({last.result: value}, b.mender.added, b.at(last))
             is_changed = True
     for at, old in _outputs(subgraph):
         last = made_by(old, "DEQUANTIZE")

@@ -233,7 +233,7 @@ class Edit(Builder):
         return chosen
 
     def _insert(self, op: Operation) -> Operation:
-        self.mender.drafted.append(op)
+        self.mender.added.append(op)
         return super()._insert(op)
 
 

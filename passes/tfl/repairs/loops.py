@@ -116,9 +116,9 @@ def _inlined(
 
 
 def _substitute(op: Any, values: Sequence[SSAValue], first: int, b: Edit) -> None:
-    """Replace a call by the ops that were drafted from `first` on."""
+    """Replace a call by the ops that were added from `first` on."""
     mender, pairs = b.mender, zip(op.results, values, strict=True)
-    mender.replace({old: new for old, new in pairs if old.uses}, mender.drafted[first:], b)
+    mender.replace({old: new for old, new in pairs if old.uses}, mender.added[first:], b)
     if op.parent:
         b.rewriter.erase(op)
     FoldPass().apply(Context(), mender.module)  # What follows may have a shape only now.
@@ -127,7 +127,7 @@ def _substitute(op: Any, values: Sequence[SSAValue], first: int, b: Edit) -> Non
 def _control_flow(subgraph: Any, b: Edit) -> Iterator[Any]:
     """Yield each WHILE and IF once, also those that come out of another."""
     seen: set[object] = set()
-    while len(b.mender.drafted) < 4 * _MOST_NODES:
+    while len(b.mender.added) < 4 * _MOST_NODES:
         ops = (op for op in subgraph.block.ops if isinstance(op, tfl.WhileOp | tfl.IfOp))
         if not (op := next((op for op in ops if op not in seen), None)):
             return
@@ -141,7 +141,7 @@ def unroll_loops(subgraph: Any, b: Edit) -> Replacement:
     is_changed = False
     for op in _control_flow(subgraph, b):
         if (calls := known_calls(op, b)) is not None:
-            here, first, shared = b.at(op), len(b.mender.drafted), dict[Any, SSAValue]()
+            here, first, shared = b.at(op), len(b.mender.added), dict[Any, SSAValue]()
             values = op.operands[op.op == "IF" :]
             for call in calls:
                 values = _inlined(call, values, shared, here)
@@ -171,7 +171,7 @@ def both_branches(subgraph: Any, b: Edit) -> Replacement:
     is_changed = False
     for op in _control_flow(subgraph, b):
         if calls := harmless_branches(op, b):
-            here, first = b.at(op), len(b.mender.drafted)
+            here, first = b.at(op), len(b.mender.added)
             results = [_inlined(call, op.operands[1:], {}, here) for call in calls]
             condition = here.reshaped(op.operands[0], ())
             pairs = zip(*results, strict=True)

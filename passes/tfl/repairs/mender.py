@@ -3,13 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter
 from xdsl.transforms.dead_code_elimination import is_trivially_dead
 
@@ -17,9 +14,9 @@ from qcompiler.dialects import tfl
 from qcompiler.dialects.locations import nodes_of
 from qcompiler.dialects.tfl.ops import TflOp
 from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
-from qcompiler.errors import ModelError, OptionError
+from qcompiler.errors import InputError, ModelError
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.fold import FoldPass, forget_results
+from qcompiler.passes.tfl.fold import forget_results
 from qcompiler.passes.tfl.repairs.edit import Deferred, Edit, is_alike
 from qcompiler.passes.tfl.repairs.faults import Fault, faults_of
 from qcompiler.passes.tfl.repairs.interface import Interface
@@ -51,6 +48,10 @@ Probe = Callable[[str], Mapping[int, Extremes]]
 """Gives a source subgraph's float sums and what they add up, by tensor, on the proof's inputs."""
 
 
+class SpoiltError(ModelError):
+    """A repair of a whole subgraph has failed, and may have left it half edited."""
+
+
 class Mender:
     """The module must have a target, and `tfl-fold` must have run."""
 
@@ -65,9 +66,10 @@ class Mender:
         self.module, self.repairs, self._left_out = module, list(repairs), left_out
         self.settings, self.registry = configuration(module)
         self.applied: list[Applied] = []
+        self.errors: dict[Applied, str] = {}
         self.makers: dict[Operation, Applied] = {}
         self.interfaces: defaultdict[str, Interface] = defaultdict(Interface)
-        self.drafted: list[Operation] = []
+        self.added: list[Operation] = []
         """The ops that builders have added since the last repair was kept."""
         self.weights: dict[Hashable, Deferred] = {}
         self.entries = entry_ops(module)
@@ -144,14 +146,14 @@ class Mender:
         if not isinstance(op, tfl.NodeOp) or not isinstance(op.parent_op(), tfl.SubgraphOp):
             return False
         for own in repairs:
-            if draft := self.try_on(op, own, repairs, rewriter, depth):
-                made = [new for new in self.drafted[draft.first_op :] if new.parent]
-                self.replace(draft.values, made, Edit(self, rewriter, op))
+            if pending := self.try_on(op, own, repairs, rewriter, depth):
+                made = [new for new in self.added[pending.first_op :] if new.parent]
+                self.replace(pending.values, made, Edit(self, rewriter, op))
                 if not op.results or not any(result.uses for result in op.results):
                     self._erase(op, rewriter)
                 if not depth:
-                    self.makers |= dict.fromkeys(self.drafted, self.applied[draft.first_entry])
-                    self.drafted.clear()
+                    self.makers |= dict.fromkeys(self.added, self.applied[pending.first_entry])
+                    self.added.clear()
                 return True
         return False
 
@@ -162,7 +164,7 @@ class Mender:
         others: Sequence[Repair],
         rewriter: PatternRewriter,
         depth: int = 0,
-    ) -> "Draft | None":
+    ) -> "Transaction | None":
         """Build a replacement beside the node. `undo` takes it away again."""
         if (repair.ops and op.op not in repair.ops) or (
             repair.when == "refused" and not self.faults(op)
@@ -172,34 +174,44 @@ class Mender:
         entry = Applied(repair, subgraph.symbol, (*nodes_of(op.location), None)[0], op.op)
         if entry in self._left_out or (repair.needs_shapes and not self.has_shapes(op)):
             return None
-        draft = Draft({}, len(self.drafted), len(self.applied))
+        pending = Transaction({}, len(self.added), len(self.applied))
         self.applied += [entry] if not depth or repair.allow else []
         b = Edit(self, rewriter, op)
         try:
             built = repair.build(op, b)
             values = None if built is None else _fitted(op, built, b)
-        except ModelError:  # The builder found that the operands do not suit the new op.
-            if repair not in builtin_repairs():
-                raise
+        except Exception as error:
             values = None
+            # For a built-in repair, the builder has found that the operands do not suit a new op.
+            if not (isinstance(error, ModelError) and repair in builtin_repairs()):
+                self._note(entry, error)
         if values is not None:
             holder = tfl.ReturnOp(operands=[*values.values()])  # It follows nested repairs.
-            for new in reversed(self.drafted[draft.first_op :]):
+            for new in reversed(self.added[pending.first_op :]):
                 self.erase_if_dead(new, rewriter)
-            is_better = repair.when == "always" or self._settle(op, draft, others, rewriter, depth)
-            draft.values.update(zip(values, holder.operands, strict=True))
+            is_better = repair.when == "always" or self._settle(
+                op, pending, others, rewriter, depth
+            )
+            pending.values.update(zip(values, holder.operands, strict=True))
             holder.drop_all_references()
             if is_better:
-                return draft
-        self.undo(draft)
+                return pending
+        self.undo(pending)
         return None
 
-    def undo(self, draft: "Draft") -> None:
-        for op in self.drafted[draft.first_op :]:
+    def _note(self, entry: Applied, error: Exception) -> None:
+        """A repair that trips over an odd node is left out. Bad samples stop everything."""
+        if isinstance(error, InputError):
+            raise error
+        first_line = str(error).partition("\n")[0]
+        self.errors[entry] = f"the repair failed: {type(error).__name__}: {first_line}"
+
+    def undo(self, pending: "Transaction") -> None:
+        for op in self.added[pending.first_op :]:
             if op.parent:
                 op.parent.detach_op(op)
                 op.drop_all_references()
-        del self.drafted[draft.first_op :], self.applied[draft.first_entry :]
+        del self.added[pending.first_op :], self.applied[pending.first_entry :]
 
     def replace(
         self, values: Mapping[SSAValue, SSAValue], made: Collection[Operation], b: Edit
@@ -262,7 +274,7 @@ class Mender:
     def _settle(
         self,
         op: tfl.NodeOp,
-        draft: "Draft",
+        pending: "Transaction",
         repairs: Sequence[Repair],
         rewriter: PatternRewriter,
         depth: int,
@@ -272,9 +284,9 @@ class Mender:
         was_fatal = any(fault.is_fatal for fault in old)
         needed = [own for own in repairs if own.when == "refused"] * (depth < _MOST_NESTED)
         left: list[Fault] = []
-        at = draft.first_op
-        while at < len(self.drafted):
-            new, at = self.drafted[at], at + 1
+        at = pending.first_op
+        while at < len(self.added):
+            new, at = self.added[at], at + 1
             if not (isinstance(new, tfl.NodeOp) and new.parent and self.faults(new)):
                 continue
             # A reshape of many dimensions goes away once its neighbours are repaired too.
@@ -321,15 +333,20 @@ class Mender:
             entry, end = Applied(own, subgraph.symbol), cast(Operation, subgraph.block.last_op)
             if entry in self._left_out or (own.needs_shapes and subgraph not in self.entries):
                 continue
-            if own.build(subgraph, Edit(self, PatternRewriter(end), end)):
+            try:
+                is_changed = own.build(subgraph, Edit(self, PatternRewriter(end), end))
+            except Exception as error:
+                self._note(entry, error)
+                raise SpoiltError(self.errors[entry]) from error
+            if is_changed:
                 self.applied.append(entry)
-                self.makers |= dict.fromkeys(self.drafted, entry)
-            for new in reversed(self.drafted):
+                self.makers |= dict.fromkeys(self.added, entry)
+            for new in reversed(self.added):
                 self.erase_if_dead(new)
-            self.drafted.clear()
+            self.added.clear()
 
 
-class Draft(NamedTuple):
+class Transaction(NamedTuple):
     values: dict[SSAValue, SSAValue]
     """The new value for each old one."""
     first_op: int
@@ -363,21 +380,3 @@ def _reached(module: ModuleOp) -> set[tfl.SubgraphOp]:
 
 def chosen_repairs(allow: Collection[str], users: Iterable[Repair] = ()) -> list[Repair]:
     return [own for own in (*users, *builtin_repairs()) if own.allow in (None, *allow)]
-
-
-@dataclass(frozen=True)
-class RepairPass(ModulePass):
-    """`tfl-repair{only=as-reshape}` or `tfl-repair{allow=rounding}`. It proves nothing."""
-
-    name = "tfl-repair"
-    only: tuple[str, ...] = ()
-    allow: tuple[str, ...] = ()
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        known = {own.name: own for own in builtin_repairs()}
-        for name in (name for name in self.only if name not in known):
-            raise OptionError(f"there is no repair {name!r}: choose from {', '.join(known)}")
-        FoldPass().apply(ctx, op)
-        alone = [known[name] for name in self.only]
-        alone = [replace(own, when="always") if own.when == "tidy" else own for own in alone]
-        Mender(op, alone or chosen_repairs(self.allow)).run()

@@ -151,6 +151,6 @@ def norms_as_composites(subgraph: Any, b: Edit) -> Replacement:
             norm, kept = found[view.nodes[op]]
             if form := _form(norm, kept):
                 y = _composite(here := b.at(op), values[norm.source], norm, form)
-                mender.replace({op.result: y}, mender.drafted, here)
+                mender.replace({op.result: y}, mender.added, here)
     inline_composites(mender.module)
-    return bool(mender.drafted)
+    return bool(mender.added)

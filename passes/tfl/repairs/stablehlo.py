@@ -47,7 +47,11 @@ def stablehlo_scatter(op: Any, b: Edit) -> Replacement:
     """STABLEHLO_SCATTER(x, indices, new), as `x[:, indices] = new` gives it
     -> SELECT_V2(an index names this position, GATHER(new, the last that does), x)
     """
-    if len(op.inputs) != 3 or element_of(op.inputs[1]) != "INT32":
+    if (
+        len(op.inputs) != 3
+        or element_of(op.inputs[1]) != "INT32"
+        or not op.scatter_dims_to_operand_dims
+    ):
         return None
     (x, indices, updates), axes = op.inputs, op.scatter_dims_to_operand_dims
     shape, lookups, first = shape_of(x), shape_of(indices)[: op.index_vector_dim], axes[0]

@@ -44,7 +44,7 @@ def constant_partitions(subgraph: Any, b: Edit) -> Replacement:
             for op in run:
                 if op.parent and (constants := constants_for(op, here := b.at(op))):
                     values = dict(zip(op.results, constants, strict=True))
-                    mender.replace(values, mender.drafted, here)  # type: ignore[arg-type]
+                    mender.replace(values, mender.added, here)  # type: ignore[arg-type]
                     is_changed = True
     return is_changed
 

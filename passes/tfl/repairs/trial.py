@@ -109,14 +109,14 @@ def _repaired(mender: Mender, ops: Sequence[tfl.NodeOp], allow: str | None) -> s
             is_stale = mender.settings.runtime == "litert" and mender.has_shapes(op)
             tried[form] = is_stale and (op.refusal or {}).get("rule") in _PLUGINS_RULES
         else:
-            drafts = (mender.try_on(op, own, repairs, PatternRewriter(op)) for own in repairs)
-            if draft := next(filter(None, drafts), None):
-                gone.update(value.owner for value in draft.values)
-                read.update(draft.values.values(), *(new.operands for new in mender.drafted))
-                mender.undo(draft)
+            attempts = (mender.try_on(op, own, repairs, PatternRewriter(op)) for own in repairs)
+            if pending := next(filter(None, attempts), None):
+                gone.update(value.owner for value in pending.values)
+                read.update(pending.values.values(), *(new.operands for new in mender.added))
+                mender.undo(pending)
             is_merged = op.op == "RESHAPE" and mender.faults(op)[0].rule == "max-rank"
             is_merged = is_merged and not shape_of(op.result)[_MOST_RESHAPED:]
-            tried[form] = bool(draft) or (is_merged and op.operands[0].owner in gone)
+            tried[form] = bool(pending) or (is_merged and op.operands[0].owner in gone)
         gone.update([op] * tried[form])
     for op in reversed(ops):
         readers = {use.operation for result in op.results for use in result.uses}

@@ -8,7 +8,6 @@ from contextlib import redirect_stdout
 from qcompiler.cli.data_flags import add_data_flags, data_keywords
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
 from qcompiler.cli.program import is_standard_output
-from qcompiler.data.dataset import Data
 from qcompiler.files import check_outputs
 from qcompiler.kinds import MODEL
 from qcompiler.optimizing.optimize import NOT_FOR_A_FILE, optimize
@@ -42,9 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.model,
         allow=",".join(arguments.allow),
         repairs=arguments.repairs,
-        data=None if given is None else Data(given, **data_keywords(arguments)),
+        data=given,
         signature=arguments.signature,
         seed=arguments.seed,
+        **data_keywords(arguments),
         **compile_keywords(arguments),
     )
     if output is not None:
