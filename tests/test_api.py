@@ -73,7 +73,7 @@ def test_wrong_inputs(context, inputs, message):
 
 
 def test_an_unknown_signature(context):
-    with pytest.raises(qc.InputError, match="no 'encode'"):
+    with pytest.raises(qc.InputError, match="no signature 'encode'"):
         context.run([RING], signature="encode")
 
 
