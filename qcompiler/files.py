@@ -49,7 +49,9 @@ def save(path: AnyPath, kind: Kind, chunks: Iterable[bytes | memoryview]) -> Non
 
 
 def check_outputs(
-    outputs: Iterable[tuple[AnyPath | None, Kind]], inputs: Iterable[AnyPath] = ()
+    outputs: Iterable[tuple[AnyPath | None, Kind]],
+    inputs: Iterable[AnyPath] = (),
+    makes_folders: bool = False,
 ) -> None:
     """Refuse an output that would replace an input, another output or a file of another kind.
 
@@ -66,6 +68,8 @@ def check_outputs(
             _check_kind(path, kind)
         elif os.path.exists(user_path(path)):  # noqa: PTH110 (Path's raises for a long name)
             continue  # A device, such as /dev/null, takes any number of outputs.
+        elif not (makes_folders or os.path.isdir(folder := user_path(path).parent)):  # noqa: PTH112
+            raise OutputError(f"cannot write {path}: there is no folder {folder}")
         if (place := os.path.realpath(user_path(path))) in written:
             raise OutputError(f"{path} is named for two outputs: {_REMEDY}")
         written.add(place)

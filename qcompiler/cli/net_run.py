@@ -115,7 +115,8 @@ def _run(arguments: argparse.Namespace) -> None:
     profile = Path(arguments.profiling_output_dir or arguments.output, PROFILE_FILE)
     outputs = [(path, RAW) for path in _earlier_results(arguments.output) if path.suffix == ".raw"]
     read = [arguments.model, arguments.input, *(file.path for line in inferences for file in line)]
-    check_outputs([*outputs, (profile if options.profiling else None, PROFILE)], read)
+    outputs += [(profile, PROFILE)] * bool(options.profiling)
+    check_outputs(outputs, read, makes_folders=True)
     print(printable(f"Model: [{arguments.model}]"))
     print(printable(f"Input list: [{arguments.input}]"))
     print(f"Total number of inferences: [{len(inferences)}]")

@@ -161,3 +161,8 @@ def test_a_context_pickles_as_its_blob(model, packages, monkeypatch):
     copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(context))))
     assert copy.to_bytes() == context.to_bytes()
     np.testing.assert_equal(copy.run(inputs), expected)
+
+
+def test_a_missing_folder_is_found_before_the_work(capsys):
+    assert command("qcompiler evaluate absent.tflite --data absent -o nowhere/rows.csv") == 1
+    assert "there is no folder nowhere" in capsys.readouterr().err

@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     paths = [folder / f"output_{position}{kind.suffix}" for position in range(len(specs))]
     if arguments.output:
         read = chain([arguments.blob], data.paths(*taken), option_files(arguments))
-        check_outputs([*((path, kind) for path in paths), (folder / _INDEX, CSV)], read)
+        written = [*((path, kind) for path in paths), (folder / _INDEX, CSV)]
+        check_outputs(written, read, makes_folders=True)
     how = {name: vars(arguments)[name] for name in ("threads", "checked", "seed", "cpu_kernels")}
     names, is_real = [], arguments.dequantize
     rows: list[tuple[object, ...]] = []
