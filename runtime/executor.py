@@ -150,9 +150,9 @@ class Executor:
             steps = list(map(_step, program.tasks, self._tasks))
         self._in_loop = [step is not None for step in steps]
         self._loop = Loop(steps) if any(self._in_loop) else None
-        self._edges: Edges | None = self._loop and Edges.of(
-            program, binder.arenas, self._loop, self._skippable
-        )
+        self._edges = None
+        if self._loop:
+            self._edges = Edges.of(program, binder.arenas, self._loop, self._skippable)
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
         self._generation, self._skips = generation, skips

@@ -1,7 +1,7 @@
 """A blob's remainder in a LiteRT interpreter, which calls back for each partition."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.litert.interpreter import Kernels, open_interpreter, read_tensor
 from qcompiler.qhpi import Array
 from qcompiler.runtime.manifest import PARTITION_PREFIX, Graph, partition_name
+from qcompiler.runtime.memory import address_of
 from qcompiler.tflite.reader import read_model
 from qcompiler.tflite.records import Tensor
 
@@ -119,33 +120,43 @@ class _Kernel:
     graph: Graph
     numbers: Sequence[int]
     outputs: Sequence[int]
-    edges: Sequence[int] = ()
-    """The tensors that a lone partition can use in place, once a run has checked them."""
+    is_checked: bool = False
+    """Whether a run has shown that the tensors are as planned, so that addresses will do."""
+    between: dict[int, Array] = field(default_factory=dict)
+    """Memory for what passes between."""
+    addresses: dict[int, int] = field(default_factory=dict)
+    """Those of `between`."""
 
     def prepare(self) -> None:
-        self.edges = ()
+        self.is_checked = False
         for index in self.outputs:
             self.live.resize(index, self.graph.tensors[index].shape)
 
     def invoke(self) -> None:
-        assert self.owner.run_partition and self.owner.run_at
-        if self.edges:
-            tensors = self.live.context.tensors
-            addresses = [tensors[index].data for index in self.edges]
-            if all(addresses) and self.owner.run_at((self.graph.index, self.numbers[0]), addresses):
-                return
-        values: dict[int, Array] = {}
+        assert self.owner.run_at
+        tensors, own, is_checked = self.live.context.tensors, self.addresses, self.is_checked
         for number in self.numbers:
             partition = self.graph.partitions[number]
-            inputs = [values[at] if at in values else self._input(at) for at in partition.inputs]
-            results = self.owner.run_partition(self.graph, number, inputs)
-            values.update(zip(partition.outputs, results, strict=True))
-        for index in self.outputs:
-            self.live.array(index)[...] = values[index]
-        is_alone = len(self.numbers) == 1 and {*partition.outputs} == {*self.outputs}
-        edges = partition.inputs + partition.outputs
-        if is_alone and not partition.state and not any(map(self.live.is_dynamic, edges)):
-            self.edges = edges
+            if is_checked and not partition.state:
+                edges = partition.inputs + partition.outputs
+                addresses = [own.get(at) or tensors[at].data for at in edges]
+                if all(addresses) and self.owner.run_at((self.graph.index, number), addresses):
+                    continue
+            self._run_on_arrays(number)
+        if not is_checked:
+            inputs = (at for n in self.numbers for at in self.graph.partitions[n].inputs)
+            self.is_checked = not any(map(self.live.is_dynamic, inputs))
+
+    def _run_on_arrays(self, number: int) -> None:
+        assert self.owner.run_partition
+        partition, between = self.graph.partitions[number], self.between
+        inputs = [between[at] if at in between else self._input(at) for at in partition.inputs]
+        results = self.owner.run_partition(self.graph, number, inputs)
+        for index, values in zip(partition.outputs, results, strict=True):
+            if index in self.outputs:
+                self.live.array(index)[...] = values
+            else:
+                between[index], self.addresses[index] = values, address_of(values)
 
     def free(self) -> None:
         pass

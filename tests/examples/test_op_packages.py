@@ -196,7 +196,9 @@ def test_selfie_segmentation_is_wholly_delegated_and_right():
     assert context.summary.nodes_delegated == context.summary.nodes == 246
     copy = as_transpose_conv(path.read_bytes(), (1, 256, 256, 1), "SAME", (2, 2))
     photo = np.load(next(SHARED.glob("models/*/cats_and_dogs_300.npy"))).reshape(1, 300, 300, 3)
-    for inputs in ([photo[:, 22:278, 22:278] / np.float32(255)], random_inputs(copy)):
+    # Noise gives an empty mask, whose decibels are those of a few pixels far down the sigmoid.
+    for crop in (photo[:, 22:278, 22:278], photo[:, 44:, 255::-1]):
+        inputs = [crop / np.float32(255)]
         (actual,), (expected,) = context.run(inputs), reference_outputs(copy, inputs)
         assert decibels(actual, expected) >= 35
 
