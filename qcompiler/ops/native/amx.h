@@ -84,9 +84,9 @@ AVX512 INLINE void split_weights(const uint8_t *from, int64_t steps, int are_hal
 #define BEGIN_SUMS(tile, from)                              \
     ({ if (accumulates) LOAD_TILE(tile, from, sizeof(words)); \
        else __asm__ volatile("tilezero %tmm" #tile); })
-#define ADD_PRODUCTS(sums, pixels, weights)                                                 \
-    ({ if (kind == QUADS) __asm__ volatile("tdpbusd %tmm" #weights ", %tmm" #pixels ", %tmm" #sums); \
-       else __asm__ volatile("tdpbf16ps %tmm" #weights ", %tmm" #pixels ", %tmm" #sums); })
+#define ADD_PRODUCTS(sums, a, b)                                                         \
+    ({ if (kind == QUADS) __asm__ volatile("tdpbusd %tmm" #b ", %tmm" #a ", %tmm" #sums); \
+       else __asm__ volatile("tdpbf16ps %tmm" #b ", %tmm" #a ", %tmm" #sums); })
 
 // Tiles 0 to 3 hold the sums of two tiles of pixels, 4 and 5, by two of weights, 6 and 7.
 INLINE void multiply_tiles(const struct tiling *t, struct product *p, const struct chunk *chunks,
@@ -106,7 +106,8 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
                 if (!is_swapped) STREAM_TILE(4, t->starts[n] + chunk->offset, stride);
                 LOAD_TILE(6, weights, sizeof(words));
                 ADD_PRODUCTS(0, 4, 6);
-                if (is_tall && !is_swapped) STREAM_TILE(5, t->starts[n + 1] + chunk->offset, stride);
+                if (is_tall && !is_swapped)
+                    STREAM_TILE(5, t->starts[n + 1] + chunk->offset, stride);
                 if (is_tall) ADD_PRODUCTS(2, 5, 6);
                 if (is_wide) LOAD_TILE(7, weights + 64, sizeof(words));
                 if (is_wide) ADD_PRODUCTS(1, 4, 7);
@@ -139,7 +140,8 @@ AVX512 static inline void multiply_amx(const struct tiling *t, struct product *p
             else if (steps == TILE) chunks[count].weights = from;
             else
                 for (int64_t at = 0; at < 2 * TILE; at++)
-                    ((__m512i *)own)[at] = _mm512_maskz_loadu_epi32(-(at < 2 * steps), from + 64 * at);
+                    ((__m512i *)own)[at] =
+                        _mm512_maskz_loadu_epi32(-(at < 2 * steps), from + 64 * at);
         }
         multiply_tiles(t, p, chunks, count, accumulates, kind);
     }

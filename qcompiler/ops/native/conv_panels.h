@@ -46,9 +46,9 @@ AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, w
     __m256i top = _mm256_set1_epi16(TOP_EXPONENT), highest = {0};
     for (int64_t step = 0; step < steps; step++, from += 2 * LANES) {
         UNROLLED for (int v = 0; v < 4; v++)
-            ((__m256 *)&panel[step])[v] = _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)from + v));
+            ((__m256 *)&panel[step])[v] = _mm256_cvtph_ps(_mm_loadu_si128((void *)(from + 16 * v)));
         UNROLLED for (int v = 0; v < 2; v++)
-            highest = _mm256_max_epu16(highest, _mm256_loadu_si256((const __m256i *)from + v) & top);
+            highest = _mm256_max_epu16(highest, _mm256_loadu_si256((void *)(from + 32 * v)) & top);
     }
     return !has_top_avx2(highest);
 }

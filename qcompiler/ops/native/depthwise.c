@@ -4,6 +4,8 @@
 
 // With no more taps than this, sums of 16-bit activations fit in 32 bits.
 #define MAX_TAPS 510
+#define TILE_PIXELS 7 // The widths of most networks are multiples of this.
+#define HELD_PIXELS (8 * TILE_PIXELS)
 
 struct depthwise {
     struct sliding sliding;
@@ -32,6 +34,8 @@ struct weights {
     int rounds_once;
     const uint8_t *taps[MAX_TAPS + 1]; // What each tap reads for the strip's first result.
     int64_t count;
+    float results[HELD_PIXELS][LANES] ALIGNED, low, high; // The rest is for floats.
+    int64_t lanes;
 };
 
 INLINE struct output_range range_of(const struct depthwise *a) {
@@ -182,6 +186,8 @@ INLINE void load_weights(const struct sliding *sliding, const struct strip *stri
             load_floats(&filter, tap, w->floats[tap], type, set);
         const float *bias = a->per_channel;
         load_some(w->bias, bias + strip->group * LANES, filter.lanes, 4, set);
+        w->low = a->low, w->high = a->high, w->lanes = filter.lanes;
+        if (w->lanes < LANES) memset(w->results, 0, sizeof w->results);
         return;
     }
     for (int64_t tap = 0; tap < w->count; tap++)
@@ -225,47 +231,61 @@ INLINE void integer_result(const struct depthwise *a, const struct strip *strip,
     store_ints(&strip->results, strip->x + i, sums, type, set);
 }
 
-// Defines `float_results_SET`, which keeps the sums of `count` results in registers.
-#define FLOAT_RESULTS(set, target, bytes, mm)                                                  \
-    target static inline void float_results_##set(const struct weights *w, int64_t at,         \
-                                                  int64_t step, const int count, float low,    \
-                                                  float high, float *results) {                \
-        typedef float __attribute__((vector_size(bytes), may_alias)) vector;                   \
-        enum { ROW = LANES * sizeof(float) / bytes };                                          \
-        vector sums[8], lows = low - (vector){0}, highs = high - (vector){0};                  \
-        UNROLLED for (int k = 0; k < count * ROW; k++) sums[k] = ((vector *)w->bias)[k % ROW]; \
-        for (int64_t tap = 0; tap < w->count; tap++) {                                         \
-            const uint8_t *pixel = w->taps[tap] + at;                                          \
-            UNROLLED for (int k = 0; k < count * ROW; k++)                                     \
-                sums[k] = mm##_fmadd_ps(((vector *)(pixel + k / ROW * step))[k % ROW],         \
-                                        ((vector *)w->floats[tap])[k % ROW], sums[k]);         \
-        }                                                                                      \
-        UNROLLED for (int k = 0; k < count * ROW; k++)                                         \
-            ((vector *)results)[k] = mm##_min_ps(highs, mm##_max_ps(lows, sums[k]));           \
+// Defines `float_results_SET`. A tile is a vector of channels of some pixels, whose sums stay in
+// registers. The last tile overlaps the one before. A narrow strip takes whole pixels instead.
+#define FLOAT_RESULTS(set, target, vector, mm)                                                     \
+    target INLINE void float_tile_##set(struct weights *w, int64_t at, int64_t step,               \
+                                        int64_t first, const int pixels, const int vectors,        \
+                                        float *results) {                                          \
+        vector sums[TILE_PIXELS], low = mm##_set1_ps(w->low), high = mm##_set1_ps(w->high);        \
+        UNROLLED for (int k = 0; k < pixels * vectors; k++)                                        \
+            sums[k] = ((vector *)(w->bias + first))[k % vectors];                                  \
+        for (int64_t tap = 0; tap < w->count; tap++) {                                             \
+            const uint8_t *pixel = w->taps[tap] + at + first * sizeof(float);                      \
+            __asm__("" : "+r"(pixel)); /* Indexed operands would take twice the slots. */          \
+            UNROLLED for (int k = 0; k < pixels * vectors; k++)                                    \
+                sums[k] = mm##_fmadd_ps(                                                           \
+                    ((vector *)(pixel + k / vectors * step))[k % vectors],                         \
+                    ((vector *)(w->floats[tap] + first))[k % vectors], sums[k]);                   \
+        }                                                                                          \
+        UNROLLED for (int k = 0; k < pixels * vectors; k++)                                        \
+            ((vector *)(results + k / vectors * LANES + first))[k % vectors] =                     \
+                mm##_min_ps(high, mm##_max_ps(low, sums[k]));                                      \
+    }                                                                                              \
+    target static inline void float_results_##set(struct weights *w, int64_t at, int64_t step,     \
+                                                  int64_t count) {                                 \
+        enum { EACH = sizeof(vector) / sizeof(float), PIXEL = LANES * sizeof(float) };             \
+        for (int64_t n = 0; count < TILE_PIXELS && n < count; n++)                                 \
+            float_tile_##set(w, at + n * step, step, 0, 1, LANES / EACH, w->results[n]);           \
+        for (int64_t next = 0; count >= TILE_PIXELS && next < count; next += TILE_PIXELS)          \
+            for (int64_t n = MIN(next, count - TILE_PIXELS), c = 0; c < w->lanes; c += EACH) {     \
+                int64_t from = at + n * step;                                                      \
+                float *to = w->results[n];                                                         \
+                if (step == PIXEL) float_tile_##set(w, from, PIXEL, c, TILE_PIXELS, 1, to);        \
+                else float_tile_##set(w, from, step, c, TILE_PIXELS, 1, to);                       \
+            }                                                                                      \
     }
 
 #if defined(__x86_64__)
 // As in `clamp_float`, a NaN in the second operand passes through.
-FLOAT_RESULTS(avx512, AVX512, 64, _mm512)
-FLOAT_RESULTS(avx2, AVX2, 32, _mm256)
+FLOAT_RESULTS(avx512, AVX512, __m512, _mm512)
+FLOAT_RESULTS(avx2, AVX2, __m256, _mm256)
 #endif
 
-INLINE void float_results(const struct depthwise *a, const struct strip *strip,
-                          const struct weights *w, int64_t i, int64_t step, int count, int type,
+INLINE void float_results(struct weights *w, int64_t at, int64_t step, int64_t count,
                           enum set set) {
-    float sums[4][LANES] ALIGNED, low = a->low, high = a->high;
-    ON_X86(if (set >= SET_AVX512) float_results_avx512(w, i * step, step, count, low, high, *sums);)
-    ON_X86(if (set == SET_AVX2) float_results_avx2(w, i * step, step, count, low, high, *sums);)
-    for (int k = 0; k < count && set == SET_PORTABLE; k++) {
-        EACH_LANE sums[k][lane] = w->bias[lane];
+    ON_X86(if (set >= SET_AVX512) return float_results_avx512(w, at, step, count);)
+    ON_X86(if (set == SET_AVX2) return float_results_avx2(w, at, step, count);)
+    for (int64_t n = 0; n < count; n++) {
+        float sums[LANES], low = w->low, high = w->high;
+        EACH_LANE sums[lane] = w->bias[lane];
         for (int64_t tap = 0; tap < w->count; tap++) {
-            const float *pixel = (const float *)(w->taps[tap] + (i + k) * step);
+            const float *pixel = (const float *)(w->taps[tap] + at + n * step);
             ONE_STEP_AT_A_TIME;
-            EACH_LANE sums[k][lane] += pixel[lane] * w->floats[tap][lane];
+            EACH_LANE sums[lane] += pixel[lane] * w->floats[tap][lane];
         }
-        EACH_LANE sums[k][lane] = clamp_float(sums[k][lane], low, high);
+        EACH_LANE w->results[n][lane] = clamp_float(sums[lane], low, high);
     }
-    store_float_run(&strip->results, strip->x + i, strip->x + i + count, *sums, type, set);
 }
 
 INLINE void convolve(const struct sliding *sliding, const struct strip *strip, void *state,
@@ -279,10 +299,11 @@ INLINE void convolve(const struct sliding *sliding, const struct strip *strip, v
             w->taps[tap++] = strip->lines[row] + column * across.dilation * size;
     w->taps[tap] = w->taps[0]; // Completes an odd tap's pair, with weights of zero.
     if (is_float(type)) {
-        for (; set >= SET_AVX512 && i + 4 <= strip->count; i += 4)
-            float_results(a, strip, w, i, step, 4, type, set);
-        for (; i + 2 <= strip->count; i += 2) float_results(a, strip, w, i, step, 2, type, set);
-        if (i < strip->count) float_results(a, strip, w, i, step, 1, type, set);
+        for (; i < strip->count; i += HELD_PIXELS) {
+            int64_t count = MIN(strip->count - i, HELD_PIXELS), x = strip->x + i;
+            float_results(w, i * step, step, count, set);
+            store_float_run(&strip->results, x, x + count, *w->results, type, set);
+        }
         return;
     }
 #if defined(__x86_64__)
