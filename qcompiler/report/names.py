@@ -8,7 +8,7 @@ from collections.abc import Sequence
 # PyTorch's exporter writes each module as its class's path, an underscore and its own name.
 _CLASS_PATH = re.compile(r"^(?:\w+\.)+_?[A-Z][^_.]*_(?=.)|^(?:\w+\.)+(?=_?[A-Z])")
 _MOST_ADDED = 2
-_LONGEST = 1000
+_LONGEST, _DEEPEST = 1000, 24
 
 
 def short_names(names: Sequence[str]) -> list[str]:
@@ -18,6 +18,7 @@ def short_names(names: Sequence[str]) -> list[str]:
     paths = [own[0] for own in parts.values()]
     while root := _common_root(paths):
         paths = [path[1:] if path[:1] == (root,) and path[1:] else path for path in paths]
+    paths = _without_tails(paths)
     labels = dict(zip(parts, _without_prefix(["/".join(path) for path in paths]), strict=True))
     for _ in range(_MOST_ADDED):
         alike = defaultdict(list)
@@ -32,7 +33,8 @@ def short_names(names: Sequence[str]) -> list[str]:
 
 
 def _path(name: str) -> tuple[str, ...]:
-    return tuple(_CLASS_PATH.sub("", step) for step in name[-_LONGEST:].split("/") if step)
+    steps = name[-_LONGEST:].split("/")[-_DEEPEST:]
+    return tuple(_CLASS_PATH.sub("", step) for step in steps if step)
 
 
 def _common_root(paths: list[tuple[str, ...]]) -> str | None:
@@ -42,6 +44,20 @@ def _common_root(paths: list[tuple[str, ...]]) -> str | None:
         if count > 1 and count >= 0.9 * roots.total():
             return root
     return None
+
+
+def _without_tails(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Drop last steps that recur, such as `Relu6`, while no other layer shares what is left."""
+    distinct = set(paths)
+    steps = Counter(step for path in distinct for step in set(path))
+    folders = Counter(path[:end] for path in distinct for end in range(1, len(path) + 1))
+
+    def cut(path: tuple[str, ...]) -> tuple[str, ...]:
+        while folders[path[:-1]] == 1 and steps[path[-1]] > 1 and not path[-2].isdigit():
+            path = path[:-1]
+        return path
+
+    return [*map(cut, paths)]
 
 
 def _without_prefix(labels: list[str]) -> list[str]:

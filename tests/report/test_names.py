@@ -9,7 +9,8 @@ CONV = "torch.nn.modules.conv.Conv2d_conv"
 @pytest.mark.parametrize(
     ("names", "short"),
     [
-        (["Net/a/Relu;Net/a/Conv", "Net/b/Relu;Net/b/Conv", "out"], ["a/Relu", "b/Relu", "out"]),
+        (["Net/a/Relu;Net/a/Conv", "Net/b/Relu;Net/b/Conv", "out"], ["a", "b", "out"]),
+        (["a/up/Relu", "a/down/Relu", "b/up/Add", "0/Add"], ["a/up", "a/down", "b", "0/Add"]),
         (
             [f"{TORCH}{CONV}1;", f"{TORCH}{CONV}1;2", f"{TORCH}{CONV}2"],
             ["conv1", "conv1;2", "conv2"],

@@ -66,15 +66,25 @@ PAPER_AND_INK = r"""["backgroundColor", "color"].map((key) =>
 RUNNING_OVER = """[document.documentElement, ...findAll("header, section, .verdict, .graph")]
     .filter((e) => e.scrollWidth > e.clientWidth).map((e) => e.id || e.className || e.tagName)"""
 READY = "'ready' in document.body.dataset"
-WIDTHS = (390, 600, 1280)
+WIDTHS, HEIGHT = (390, 600, 1280), 560
 
 
 @pytest.fixture(scope="module")
 def browser():
     offline = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    # These spare the browser a third of its CPU time.
+    frugal = [
+        "--in-process-gpu",
+        "--disable-software-rasterizer",
+        "--renderer-process-limit=1",
+        "--disable-smooth-scrolling",
+        "--disable-spell-checking",
+        "--js-flags=--max-lazy --no-opt --no-maglev",
+        "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess",
+    ]
     with sync_playwright() as playwright:
-        launched = playwright.chromium.launch(executable_path=CHROMIUM, args=offline)
-        window = launched.new_context(viewport={"width": WIDTHS[0], "height": 900})
+        launched = playwright.chromium.launch(executable_path=CHROMIUM, args=offline + frugal)
+        window = launched.new_context(viewport={"width": WIDTHS[0], "height": HEIGHT})
         window.set_default_timeout(120_000)
         window.add_init_script(HELPERS)
         yield window
@@ -131,7 +141,7 @@ def page(whole, request):
 
 
 def resize(page, width):
-    page.set_viewport_size({"width": width, "height": 900})
+    page.set_viewport_size({"width": width, "height": HEIGHT})
     page.wait_for_function("Bokeh.index.roots.every((v) => v.bbox.width === v.el.offsetWidth)")
 
 
@@ -162,7 +172,7 @@ def test_the_head_gives_the_verdict_and_what_to_do(page, context):
     layers, remedies = texts(page, ".costliest .layer"), texts(page, ".costliest .remedy")
     assert len(layers) == len(remedies) == 8
     assert all(layers + remedies)
-    assert any(re.fullmatch(r"block_\d+/Relu", layer) for layer in layers)
+    assert any(re.fullmatch(r"block_\d+", layer) for layer in layers)
 
 
 def test_nothing_is_lost_or_runs_over(page, context):
@@ -188,9 +198,9 @@ def test_the_table_searches_and_sorts_by_keyboard(page):
     assert texts(page, "#Nodes output") == ["11 of 17 nodes"]
     for key in ("Tab", "Tab", "Enter"):
         page.keyboard.press(key)
-    assert texts(page, "#Nodes .layer") == [f"block_{n}/Relu" for n in range(11)]
+    assert texts(page, "#Nodes .layer") == [f"block_{n}" for n in range(11)]
     page.keyboard.press("Enter")
-    assert texts(page, "#Nodes .layer")[:2] == ["block_10/Relu", "block_9/Relu"]
+    assert texts(page, "#Nodes .layer")[:2] == ["block_10", "block_9"]
     page.focus("#Nodes th:last-child")
     for key in ("Tab", "ArrowDown", "Enter"):
         page.keyboard.press(key)
@@ -295,7 +305,7 @@ def test_a_page_without_ir_says_why(tab, tmp_path):
     context.report.save(path, ir=False)
     with opened(tab, path) as page:
         for width in WIDTHS:
-            page.set_viewport_size({"width": width, "height": 900})
+            page.set_viewport_size({"width": width, "height": HEIGHT})
             assert "--no-ir" in texts(page, "#IR")[0]
             assert "blob" not in texts(page, ".report")[0]
 
