@@ -44,13 +44,13 @@ def timeline(analysis: Analysis) -> Figure:
     bars: dict[str, list[tuple[Any, ...]]] = defaultdict(list)
     shades: dict[str, Iterator[float]] = defaultdict(lambda: cycle(_SHADES))
     for part in analysis.parts:
-        critical = set(part.timeline.critical_path)
-        for span in sorted(part.timeline.spans, key=lambda span: span.start):
+        spans = sorted(part.timeline.spans, key=lambda span: span.start)
+        placed = [(part.lane(span), span) for span in spans]
+        for lane, span in [*placed, *((_CRITICAL, own) for own in part.timeline.critical_path)]:
             task, times = part.program.tasks[span.task], _extent(part, span.start, span.end)
             what = f"{task_name(task)}, {span.end - span.start:,.0f} cycles"
-            for lane in (part.lane(span), *([_CRITICAL] if span in critical else [])):
-                row = part.node_of(task), *times, lane, next(shades[lane]), what
-                bars[KINDS[task.purpose]].append(row)
+            row = part.node_of(task), *times, lane, next(shades[lane]), what
+            bars[KINDS[task.purpose]].append(row)
         for span, following in pairwise(part.timeline.critical_path):
             if cycles := following.start - span.end:
                 times, what = (

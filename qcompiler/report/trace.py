@@ -50,8 +50,8 @@ def lane_order(lane: str) -> tuple[int, int, str]:
 def _events(analysis: Analysis, part: Part, start: float, end: float) -> Iterator[Event]:
     first = end - part.microseconds(part.length)
     yield _slice(_HOST, f"call partition {part.number}", "call", start, first)
-    critical = set(part.timeline.critical_path)
-    for span in part.timeline.spans:
+    placed = [(part.lane(span), span) for span in part.timeline.spans]
+    for track, span in [*placed, *((_CRITICAL, own) for own in part.timeline.critical_path)]:
         task = part.program.tasks[span.task]
         node = analysis.graph.nodes[part.node_of(task)]
         details = {
@@ -64,8 +64,7 @@ def _events(analysis: Analysis, part: Part, start: float, end: float) -> Iterato
         }
         times = [min(first + part.microseconds(at), end) for at in (span.start, span.end)]
         name, kind = f"node {node.index}: {task_name(task)}", task.purpose.name.lower()
-        for track in (part.lane(span), *([_CRITICAL] if span in critical else [])):
-            yield _slice(track, name, kind, *times) | {"args": details}
+        yield _slice(track, name, kind, *times) | {"args": details}
     for cycle, used in tcm_use(part.timeline):
         at = round(first + part.microseconds(cycle), 3)
         yield {"ph": "C", "name": "TCM", "ts": at, "args": {"bytes": used}}

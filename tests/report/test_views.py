@@ -19,6 +19,7 @@ from tests.support.reports import (
     one_convolution,
     squeeze_and_excite,
 )
+from tests.support.shared import export_path
 
 PARTS = ["compute_cycles", "dma_cycles", "layout_cycles", "waiting_cycles"]
 
@@ -112,3 +113,12 @@ def test_every_view_copes_without_partitions_or_tcm(options, tmp_path):
     assert all(view._repr_html_() for view in views)
     report.save(tmp_path / "report.html")
     assert "fall" in (tmp_path / "report.html").read_text()
+
+
+def test_the_critical_path_is_drawn_without_gaps():
+    """A task may hold the next up for only the part of its time in which it uses DDR."""
+    figure = qc.compile(export_path("minilm_w8a8")).report.timeline().figure
+    columns = (renderer.data_source.data for renderer in figure.renderers)
+    bars = (bar for own in columns for bar in zip(own["y"], own["length"], strict=True))
+    drawn = sum(length for lane, length in bars if lane == "critical path")
+    assert drawn == pytest.approx(figure.x_range.end)
