@@ -19,7 +19,6 @@ from qcompiler.targets.ranges import figure_ranges
 
 LEAST_FAMILIES = 5
 """With fewer, those left out say too little for an error to be stated."""
-_LEAST_FAMILIES_OF_A_KIND = 3
 
 
 class Case(NamedTuple):
@@ -78,7 +77,7 @@ def calibrated(target: Target, machine: Machine, pairs: Sequence[tuple[Case, flo
     by_kind = {
         kind: Accuracy(*map(max, accuracy_of(members), error))
         for kind, members in sorted(kinds.items())
-        if error and len({c.measurement.family for c, _ in members}) >= _LEAST_FAMILIES_OF_A_KIND
+        if error
     }
     return replace(
         target,

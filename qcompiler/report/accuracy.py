@@ -33,8 +33,11 @@ def stated_error(
     )
     if any(tensor.type in ("INT4", "UINT4", "INT2") for tensor in operands):
         reasons.append("weights of 4 bits or fewer")
+    kind = kind_of(graph)
+    if manifest.errors_by_kind and kind not in manifest.errors_by_kind:
+        reasons.append(f"{kind} models")
     if cpu_share > _MOST_CPU_SHARE:
         reasons.append(f"the CPU, which takes {cpu_share:.0%} of the time")
     if reasons:
         return None, f"no error was measured for {', or for '.join(reasons)}"
-    return manifest.errors_by_kind.get(kind_of(graph), manifest.latency_error), None
+    return manifest.errors_by_kind.get(kind, manifest.latency_error), None

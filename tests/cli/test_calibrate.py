@@ -34,7 +34,9 @@ def test_a_device_that_is_slower_gets_its_own_times_and_error(tmp_path, capsys):
         summary = qc.compile(model, target=output, runtime="qnn").summary
         assert summary.latency_ms == pytest.approx(measured, rel=0.05)
         assert row["before_ms"] == pytest.approx(measured / 1.5)
-    assert (summary.target, summary.latency_error._asdict()) == ("mine", result["error"])
+    assert summary.target == "mine" and summary.latency_error.p90 >= result["error"]["p90"] > 0
+    floats = qc.compile(model_path("attention_composite_fp32"), target=output).summary
+    assert floats.latency_error is None and "for float_" in floats.latency_caveat
 
 
 def test_no_time_takes_a_figure_out_of_its_range_and_few_models_state_no_error(tmp_path, capsys):
