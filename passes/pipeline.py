@@ -33,7 +33,12 @@ from qcompiler.passes.settings import Settings, configure
 from qcompiler.passes.tfl.fold import FoldPass
 from qcompiler.passes.tfl.judge import obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts
-from qcompiler.passes.tfl.regions import PartitionPass, keep_placement, read_verdicts
+from qcompiler.passes.tfl.regions import (
+    PartitionPass,
+    keep_placement,
+    partition_module,
+    read_verdicts,
+)
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
@@ -117,9 +122,12 @@ class Pipeline:
             module = source.module()
             configure(module, self.settings, self.registry)
         self._after(IMPORT, module)
-        for stage in _ON_TFL:
-            self._apply(stage, module)
-        views = entry_views(module)
+        self._apply(FoldPass(), module)
+        with self._timer(PartitionPass.name):
+            views = partition_module(module)
+        self._after(PartitionPass.name, module)
+        if self._is_watched(_ON_TFL):
+            views = entry_views(module)
         model = model_of(module, views)
         subgraphs = [(view.opened, read_verdicts(view)) for view in views]
         obstacles = obstacles_of(module)

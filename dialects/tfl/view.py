@@ -90,8 +90,10 @@ class View:
                 label = op.results[0].name_hint if op.results else None
                 op.location = fused([node_location(node.index, label or node.op.lower()), *others])
         for op in flat_ops(self.op.block):
-            if not isinstance(op, tfl.NoValueOp):
-                op.properties["names"] = NamesAttr.of([*map(self.tensor, op.results)])
+            if isinstance(op, TflOp) and not isinstance(op, tfl.NoValueOp):
+                names = tuple([(own.index, own.name) for own in map(self.tensor, op.results)])
+                if op.names != names:
+                    op.names = names
         self.op.properties["inputs"] = NamesAttr.of(self.subgraph.inputs)
 
     def _number(self, block: Block, numbers_new: bool) -> list[Tensor]:

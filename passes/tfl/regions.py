@@ -40,24 +40,30 @@ class PartitionPass(ModulePass):
     name = "tfl-partition"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        settings, registry = configuration(op)
-        dissolve_partitions(op)
-        views, verdicts = entry_views(op), []
-        for view in views:
-            view.write_numbers()
-            verdicts.append(partition(view.opened, settings, registry, _refusals(view)))
-            refusals = verdicts[-1].refusals
-            for index, node in enumerate(view.ops):
-                node.refusal = structs.asdict(refusals[index]) if index in refusals else None
-        if obstacles_of(op) or any(own.refusals for own in verdicts):
-            from qcompiler.passes.tfl.repairs.trial import name_repairs
+        partition_module(op)
 
-            name_repairs(op, views)
-        for view, (partitions, _) in zip(views, verdicts, strict=True):
-            groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
-            for index, node in enumerate(view.ops):
-                groups[partitions[index]].append(node)
-            arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
+
+def partition_module(module: ModuleOp) -> list[View]:
+    """Return the views of the entries, which still hold, as regions change no record."""
+    settings, registry = configuration(module)
+    dissolve_partitions(module)
+    views, verdicts = entry_views(module), []
+    for view in views:
+        view.write_numbers()
+        verdicts.append(partition(view.opened, settings, registry, _refusals(view)))
+        refusals = verdicts[-1].refusals
+        for index, node in enumerate(view.ops):
+            node.refusal = structs.asdict(refusals[index]) if index in refusals else None
+    if obstacles_of(module) or any(own.refusals for own in verdicts):
+        from qcompiler.passes.tfl.repairs.trial import name_repairs
+
+        name_repairs(module, views)
+    for view, (partitions, _) in zip(views, verdicts, strict=True):
+        groups: dict[int, list[tfl.NodeOp]] = defaultdict(list)
+        for index, node in enumerate(view.ops):
+            groups[partitions[index]].append(node)
+        arrange(view.op.block, [(bool(at % 2), groups[at]) for at in sorted(groups)])
+    return views
 
 
 def read_verdicts(view: View) -> Verdicts:
