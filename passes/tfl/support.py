@@ -90,8 +90,10 @@ def _own_refusal(
         return None
     if lowering is None and NOT_INLINED in node.options:
         return refusal("composite", node.options[NOT_INLINED])
+    if lowering is None and node.is_custom:
+        return refusal("custom-op", f"{node.op} is a custom op")
     if lowering is None:
-        return refusal("custom-op" if node.is_custom else "op-list", f"it is {node.op}")
+        return refusal("op-list", f"{node.op} has no NPU kernel here")
     rules = list(GENERAL_RULES)
     if not claimed and lowering.lower:
         rules += BACKEND_RULES
@@ -100,7 +102,7 @@ def _own_refusal(
     support = Support(settings.backend, settings.machine, settings.floats, settings.runtime)
     if found := first_broken(rules, node, support):
         return found
-    return None if lowering.lower else refusal("op-list", f"it is {node.op} of computed values")
+    return None if lowering.lower else refusal("op-list", f"{node.op} has a computed operand")
 
 
 def is_folded(node: Node) -> bool:

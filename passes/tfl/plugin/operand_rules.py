@@ -40,7 +40,7 @@ _BINARY = f"{_COMPARISONS} ADD SUB MUL DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIF
     SOURCE,
 )
 def _custom_op(node: Node, _: Support) -> str | None:
-    return f"it is {node.op}" if node.is_custom else None
+    return f"{node.op} is a custom op" if node.is_custom else None
 
 
 @RULES.rule(
@@ -52,7 +52,7 @@ def _custom_op(node: Node, _: Support) -> str | None:
     lifted="SQUEEZE gets one after 2.2.0 (LiteRT pull request 8909).",
 )
 def _no_builder(node: Node, _: Support) -> str | None:
-    return None if op_of(node) in MAX_RANKS else f"it is {op_of(node)}"
+    return None if op_of(node) in MAX_RANKS else f"{op_of(node)} has no builder"
 
 
 _PARAMETERS = {
