@@ -76,3 +76,10 @@ def test_a_profile_keeps_its_events(folder):
     graphs = msgspec.json.decode(msgspec.json.encode(read_profile(content).graphs))
     for read, stored in zip(graphs, json.loads(content)["graphs"], strict=True):
         assert stored["ops"] and stored.items() <= read.items()
+
+
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*/baseline.json")))
+def test_a_baseline_keeps_its_figures(path):
+    (stored,) = json.loads(path.read_text())["models"].values()
+    figures = qc.check(EXAMPLE, baseline=path).figures
+    assert {figure.name: figure.baseline for figure in figures} == stored["figures"]
