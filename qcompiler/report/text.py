@@ -209,6 +209,9 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
         yield "inexact", f"so may {counted(more, 'more output')}"
     for reason, nodes in s.widened.items():
         yield "widened", f"in {counted(len(nodes), 'node')}, {reason}"
+    for key, nodes in s.miscomputed.items():
+        updates = f"{counted(len(nodes), 'cache update')} of {key!r}, such as node {nodes[0]}"
+        yield "WRONG", f"a phone would miscompute {updates}: `qcompiler optimize` repairs this"
     for key, count in s.other_fallbacks.items():
         yield "elsewhere", f"signature {key!r} has {counted(count, 'node')} on the CPU"
 

@@ -77,6 +77,10 @@ def test_a_cache_is_written_where_litert_writes_it(shape, count, name, start):
     model = m.build(m.op("DYNAMIC_UPDATE_SLICE", [cache, new, packed], m.tensor(shape, **INT16)))
     new = check(model, name, [*inputs_for(model)[:2], np.array(start, np.int32)])
     assert "DYNAMIC_UPDATE_SLICE" not in ops_of(new)
+    if start == 0:
+        before, after = (qc.compile(own).summary for own in (model, new))
+        assert (before.miscomputed, after.miscomputed) == ({"main": (1,)} if count == 1 else {}, {})
+        assert ("a phone would miscompute" in str(before)) == (count == 1)
 
 
 @pytest.mark.parametrize("is_dequantized", [False, True])
