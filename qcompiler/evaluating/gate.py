@@ -18,7 +18,13 @@ from qcompiler.files import AnyPath
 from qcompiler.report.markdown import code, markdown_table
 from qcompiler.report.records import cell_text, heading
 from qcompiler.report.summary import summaries, summarize
-from qcompiler.report.text import obstacle_text, obstacles_by_rule, printable, table
+from qcompiler.report.text import (
+    miscomputed_texts,
+    obstacle_text,
+    obstacles_by_rule,
+    printable,
+    table,
+)
 
 _COSTS = ("latency_ms", "partitions", "cpu_nodes", "size_bytes")
 _AGAINST_REFERENCE = ("top1_agreement", "snr_db", "cosine")
@@ -152,7 +158,8 @@ def check(
         + first.remedy
         for first, *rest in obstacles_by_rule(summary)
     )
-    return CheckResult(name, conditions, tuple(filter(None, figures)), tuple(obstacles), len(held))
+    faults = (*obstacles, *miscomputed_texts(summary))
+    return CheckResult(name, conditions, tuple(filter(None, figures)), faults, len(held))
 
 
 def _scores(

@@ -11,6 +11,7 @@ from qcompiler.report.text import (
     duration,
     has_several,
     input_shapes_text,
+    miscomputed_texts,
     obstacle_text,
     obstacles_by_rule,
     package_texts,
@@ -45,6 +46,8 @@ def verdict(summary: Figures, next_step: Html | None = None) -> Html:
     own = f" of {summary.signature or 'the main subgraph'}" * has_several(summary)
     if summary.obstacles:
         kind, title = "obstacles", f"{summary.stack} FAILS to compile this file."
+    elif summary.miscomputed:
+        kind, title = "obstacles", f"{summary.stack} compiles this file, and gets it WRONG."
     elif left:
         kind = "partial"
         title = f"{left:,} of the {counted(summary.nodes, 'node')}{own} "
@@ -64,7 +67,11 @@ def verdict(summary: Figures, next_step: Html | None = None) -> Html:
         for first, *rest in obstacles_by_rule(summary)
     ]
     caveat = tag("p", "The figures below suppose that it compiled.") if obstacles else None
-    return tag(f"div.verdict.{kind}", tag("p", tag("b", title)), next_step, obstacles, caveat)
+    wrong = [
+        tag("p", prose(f"Here it is right, but {text}.")) for text in miscomputed_texts(summary)
+    ]
+    heading = tag("p", tag("b", title))
+    return tag(f"div.verdict.{kind}", heading, next_step, obstacles, wrong, caveat)
 
 
 def signatures(summary: Figures, choices: Collection[str | None] = ()) -> Html:

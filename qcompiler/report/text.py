@@ -168,6 +168,12 @@ def _obstacles(summary: Figures) -> Iterator[str]:
             yield f"    and {len(rest)} more"
 
 
+def miscomputed_texts(summary: Figures) -> Iterator[str]:
+    for key, nodes in summary.miscomputed.items():
+        updates = f"{counted(len(nodes), 'cache update')} of {key!r}, such as node {nodes[0]}"
+        yield f"a phone would miscompute {updates}: `qcompiler optimize` repairs this"
+
+
 def unmodelled_text(summary: Figures) -> str:
     first, count = summary.unmodelled[0], counted(len(summary.unmodelled), "delegated node")
     return f"{count}, run and timed here on the CPU (node {first.node}: {abridged(first.offense)})"
@@ -209,9 +215,7 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
         yield "inexact", f"so may {counted(more, 'more output')}"
     for reason, nodes in s.widened.items():
         yield "widened", f"in {counted(len(nodes), 'node')}, {reason}"
-    for key, nodes in s.miscomputed.items():
-        updates = f"{counted(len(nodes), 'cache update')} of {key!r}, such as node {nodes[0]}"
-        yield "WRONG", f"a phone would miscompute {updates}: `qcompiler optimize` repairs this"
+    yield from (("WRONG", text) for text in miscomputed_texts(s))
     for key, count in s.other_fallbacks.items():
         yield "elsewhere", f"signature {key!r} has {counted(count, 'node')} on the CPU"
 

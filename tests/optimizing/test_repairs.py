@@ -81,6 +81,8 @@ def test_a_cache_is_written_where_litert_writes_it(shape, count, name, start):
         before, after = (qc.compile(own).summary for own in (model, new))
         assert (before.miscomputed, after.miscomputed) == ({"main": (1,)} if count == 1 else {}, {})
         assert ("a phone would miscompute" in str(before)) == (count == 1)
+        assert (qc.check(model).ok, qc.check(new).ok) == (count != 1, True)
+        assert ("gets it WRONG" in before._repr_html_()) == (count == 1)
 
 
 @pytest.mark.parametrize("is_dequantized", [False, True])
