@@ -20,6 +20,7 @@ def tune_process(is_compile: bool) -> None:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if generate := vars(dataclasses).get("_create_fn"):  # Up to Python 3.12.
         vars(dataclasses)["_create_fn"] = partial(_deferred, generate)
+        vars(dataclasses)["_process_class"] = partial(_named, vars(dataclasses)["_process_class"])
 
 
 def _leave_to_the_system() -> None:
@@ -30,13 +31,20 @@ def _leave_to_the_system() -> None:
     gc.freeze()
 
 
+def _named(process: Callable[..., type], cls: type, *choices: Any) -> type:
+    """A dataclass with no docstring would get its signature for one, which is slow to work out."""
+    if cls.__module__.startswith(_LARGE):
+        cls.__doc__ = cls.__doc__ or cls.__name__
+    return process(cls, *choices)
+
+
 def _deferred(generate: Callable[..., Any], name: str, *source: Any, **scope: Any) -> Any:
     """Return a method of a dataclass that is generated at its first call.
 
     xDSL's classes and ours have over a thousand. Few are ever called, and compiling them all takes
     longer than compiling a small model.
     """
-    if not (scope.get("globals") or {}).get("__name__", "").startswith(("xdsl.", "qcompiler.")):
+    if not (scope.get("globals") or {}).get("__name__", "").startswith(_LARGE):
         return generate(name, *source, **scope)
     generated: Any = None
 

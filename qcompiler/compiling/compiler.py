@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from qcompiler.compiling.collector import no_collections
 from qcompiler.compiling.options import CompileOptions, Hooks, check_keywords
 from qcompiler.compiling.origin import SourceModel
 from qcompiler.compiling.sources import AnyModel, as_file, named
@@ -69,9 +70,10 @@ def blob_of(
     """Compile a model, or restore it from the cache."""
 
     def build() -> Blob:
-        from qcompiler.compiling.driver import compile_file  # It imports xDSL.
+        with no_collections():
+            from qcompiler.compiling.driver import compile_file  # It imports xDSL.
 
-        return compile_file(source, name, options, registry, hooks)
+            return compile_file(source, name, options, registry, hooks)
 
     if not options.uses_cache or hooks.watch:
         return build()

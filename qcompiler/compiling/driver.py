@@ -1,13 +1,11 @@
 """Runs the pipeline for some options, and wraps what it gives in a blob."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec.structs import replace
 from xdsl.dialects.builtin import ModuleOp
 
+from qcompiler.compiling.collector import no_collections
 from qcompiler.compiling.manifest import manifest_of
 from qcompiler.compiling.options import CompileOptions, Hooks
 from qcompiler.compiling.resize import resize_module, resize_records
@@ -114,15 +112,3 @@ def _detached(blob: Blob, source: ModelSource | ModuleOp) -> Blob:
     for array in arrays:
         array.flags.writeable = False
     return replace(blob, constants=Sections(arrays, ranges).constants())
-
-
-@contextmanager
-def no_collections() -> Iterator[None]:
-    """A compile frees next to nothing until it ends, and collections would take a third of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -12,7 +12,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.pattern_rewriter import RewritePattern
 
-from qcompiler.compiling.driver import no_collections
+from qcompiler.compiling.collector import no_collections
 from qcompiler.compiling.options import CompileOptions, check_keywords
 from qcompiler.compiling.repairing import Candidate, LeftOut, Search
 from qcompiler.compiling.sources import as_file

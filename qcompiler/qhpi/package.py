@@ -175,8 +175,10 @@ class OpPackage:
             ),
             "tile_output is negative": info.tile_output < 0,
         }
+        if self.name == DEFAULT_PACKAGE:  # A test checks its hundreds of kernels, not every start.
+            kernels = ()
         return [text for text, is_so in faults.items() if is_so] + [
-            f"kernel {kernel.name}: {text}" for kernel in info.kernels for text in kernel.problems()
+            f"kernel {kernel.name}: {text}" for kernel in kernels for text in kernel.problems()
         ]
 
 

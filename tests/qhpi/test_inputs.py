@@ -32,3 +32,9 @@ def test_ambiguous_names_are_refused(names):
 
 def test_every_builtin_op_names_its_inputs():
     assert [name for name, info in builtin_package().ops.items() if info.inputs is None] == []
+
+
+def test_the_builtin_kernels_keep_the_rules_of_registration():
+    kernels = [kernel for info in builtin_package().ops.values() for kernel in info.kernels]
+    assert kernels
+    assert [text for kernel in kernels for text in kernel.problems()] == []

@@ -1,7 +1,6 @@
 """`qcompiler compile`."""
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
             return  # A summary would be taken for a part of the blob.
     summary = context.signature_summary(arguments.signature)
     if arguments.json:
+        import json
+
         print(json.dumps(summary.to_dict(), indent=2))
     else:
         echo(summary)
