@@ -150,7 +150,9 @@ def peak_of(kernel, name, library):
     """Return a rate: of bare products in the kernel's instructions, or of a copy within L2."""
     if not kernel.startswith(("convolve", "depthwise")):
         source, target = np.ones((2, 256 << 10), np.uint8)
-        return 2 * source.size / least(partial(np.copyto, target, source), budget=0.05)[0]
+        sources = [source] * 50  # One copy is too short for a virtual machine's CPU clock.
+        [took] = least(lambda: [np.copyto(target, each) for each in sources], budget=0.05)
+        return 2 * len(sources) * source.size / took
     if kernel.startswith("depthwise") and name == "amx":
         name = "avx512vnni"
     function = f"floats_{name.removesuffix('vnni')}" if "float" in kernel else f"bytes_{name}"
