@@ -1,7 +1,5 @@
 """A program's inputs and outputs in the caller's own memory, which saves a copy of each."""
 
-from collections.abc import Container
-
 from qcompiler.runtime.dataflow import reads, writes
 from qcompiler.runtime.memory import Arenas
 from qcompiler.runtime.native import Loop
@@ -18,9 +16,7 @@ class Edges:
         """A transfer's arguments, which of them is an address, in which edge, and how far in."""
 
     @classmethod
-    def of(
-        cls, program: Program, arenas: Arenas, loop: Loop, skipped: Container[int]
-    ) -> "Edges | None":
+    def of(cls, program: Program, arenas: Arenas, loop: Loop) -> "Edges | None":
         """Return None unless the edges are all apart, and only transfers touch them."""
         buffers = [*program.inputs, *program.outputs]
         positions = {buffer: position for position, buffer in enumerate(buffers)}
@@ -32,7 +28,7 @@ class Edges:
             for word, buffer in enumerate((*reads(task), *writes(task))):
                 if program.buffers[buffer].memory not in (Memory.INPUT, Memory.OUTPUT):
                     continue
-                if isinstance(task, Launch) or index in skipped or buffer not in positions:
+                if isinstance(task, Launch) or buffer not in positions:
                     return None
                 arguments, position = loop.arguments(index), positions[buffer]
                 ends.append((arguments, word, position, arguments[word] - planned[position]))

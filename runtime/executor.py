@@ -19,7 +19,7 @@ from qcompiler.runtime.launches import BoundLaunch
 from qcompiler.runtime.memory import Workspace, address_of
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
-from qcompiler.runtime.transfers import BoundTransfer, skippable
+from qcompiler.runtime.transfers import BoundTransfer
 
 __all__ = ["Executor", "Observer", "checked_threads", "instruction_sets"]
 
@@ -55,7 +55,7 @@ class Executor:
         self._constants = constants
         self._registry = registry
         self._workspace = workspace or Workspace()
-        self._bind(skips=True)
+        self._bind()
 
     def run(
         self,
@@ -73,14 +73,13 @@ class Executor:
         """
         threads = min(checked_threads(threads), self._useful_threads)
         self._check_sizes(inputs)
-        is_plain = not (checked or observe)
-        if is_plain and self.takes_addresses:
+        if not (checked or observe) and self.takes_addresses:
             given = [np.ascontiguousarray(array) for array in inputs]
             results = [np.zeros(data.size, np.uint8) for data, _ in self._outputs]
             self.run_at([*map(address_of, given + results)], threads)
             return results
         with self._workspace.lock:
-            self._rebind(skips=is_plain)
+            self._rebind()
             if self._edges:
                 self._edges.move_to(self._edges.planned)
             self._set_inputs(inputs)
@@ -100,7 +99,7 @@ class Executor:
     def run_at(self, addresses: list[int], threads: int) -> None:
         """Run on the caller's memory: the address of each input, and then of each output."""
         with self._workspace.lock:
-            self._rebind(skips=True)
+            self._rebind()
             assert self._edges
             self._edges.move_to(addresses)
             self._guarded(self._run_tasks, 0, len(self._tasks), min(threads, self._useful_threads))
@@ -116,31 +115,22 @@ class Executor:
             if self._loop:
                 self._loop.end_threads()
 
-    def _rebind(self, skips: bool) -> None:
-        is_stale = self._generation != self._workspace.generation
-        if is_stale or (self._skippable and skips != self._skips):
-            self._bind(skips)
+    def _rebind(self) -> None:
+        if self._generation != self._workspace.generation:
+            self._bind()
 
-    def _bind(self, skips: bool) -> None:
-        """If it `skips`, kernels read weights and caches where they lie, and not from TCM."""
+    def _bind(self) -> None:
         program, generation = self.program, self._workspace.generation
         binder = Binder(program, self._constants, self._registry, self._workspace, self._kept)
-        self._arenas, self._skippable = binder.arenas, skippable(program)
+        self._arenas = binder.arenas
         self._inputs = [binder.arenas.bytes_of(buffer) for buffer in program.inputs]
         kept = {id(data) for data in self._kept.values()}
         self._outputs = [
             (binder.arenas.bytes_of(buffer), id(binder.arenas.apart.get(buffer)) in kept)
             for buffer in program.outputs
         ]
-        transfers = {
-            index: BoundTransfer(task, binder.arenas)
-            for index, task in enumerate(program.tasks)
-            if isinstance(task, Transfer)
-        }
-        for index in self._skippable if skips else ():
-            transfers[index].skip()
         self._tasks = [
-            transfers[index]
+            BoundTransfer(task, binder.arenas)
             if isinstance(task, Transfer)
             else BoundLaunch(program, index, binder.operands(index, task), self.instruction_set)
             for index, task in enumerate(program.tasks)
@@ -150,12 +140,10 @@ class Executor:
             steps = list(map(_step, program.tasks, self._tasks))
         self._in_loop = [step is not None for step in steps]
         self._loop = Loop(steps) if any(self._in_loop) else None
-        self._edges = None
-        if self._loop:
-            self._edges = Edges.of(program, binder.arenas, self._loop, self._skippable)
+        self._edges = Edges.of(program, binder.arenas, self._loop) if self._loop else None
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
-        self._generation, self._skips = generation, skips
+        self._generation = generation
 
     def _check_sizes(self, inputs: Sequence[Array]) -> None:
         if len(inputs) != len(self._inputs):
@@ -225,7 +213,7 @@ def _step(task: Launch | Transfer, bound: BoundLaunch | BoundTransfer) -> LoopEn
     if (call := bound.loop_call) is None:
         return None
     if isinstance(bound, BoundTransfer):
-        return LoopEntry(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES and not bound.is_empty)
+        return LoopEntry(call, 1, task.cycles >= _SHARED_TRANSFER_CYCLES)
     return LoopEntry(call, bound.slices, task.cycles >= _SHARED_LAUNCH_CYCLES)
 
 

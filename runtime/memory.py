@@ -161,10 +161,6 @@ class Arenas:
         store, offset = self._place(buffer)
         return store.array[offset : offset + self.geometry(buffer).nbytes]
 
-    def move(self, buffer: int, array: Array) -> None:
-        """Say that a buffer lies elsewhere, before any tensor is made of it."""
-        self._apart_stores[buffer] = _store(array, self._buffers[buffer].memory)
-
     def output(self, buffer: int, indirect: bool) -> Tensor:
         """Return a whole buffer as a tensor that can be written."""
         geometry, (store, offset) = self.geometry(buffer), self._place(buffer)

@@ -5,38 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from qcompiler.qhpi import DEFAULT_PACKAGE, Array, NativeCall
-from qcompiler.qhpi.layouts import is_flat
+from qcompiler.qhpi import Array, NativeCall
 from qcompiler.runtime import native
 from qcompiler.runtime.memory import Arenas
-from qcompiler.runtime.program import Memory, Program, Transfer
-
-_LEAST_SKIPPED_BYTES = 16 << 10
-_LASTING = (Memory.CONSTANT, Memory.INPUT, Memory.OUTPUT)
-"""No other buffer takes the place of one in these."""
-
-
-def skippable(program: Program) -> list[int]:
-    """Return the transfers whose readers the host may as well give the source.
-
-    Those are built-in kernels, which need no alignment, and overwrite only their input 0.
-    """
-    buffers, found = program.buffers, {}
-    for index, task in enumerate(program.tasks):
-        if isinstance(task, Transfer) and buffers[task.source].memory in _LASTING:
-            target = buffers[task.target]
-            is_large = target.memory == Memory.TCM and target.size >= _LEAST_SKIPPED_BYTES
-            if is_large and is_flat(program.formats[target.format].any_layout):
-                found[task.target] = index
-    for task in program.tasks if found else ():
-        if isinstance(task, Transfer):
-            found.pop(task.source, None)
-            continue
-        is_built_in = task.op.startswith(f"{DEFAULT_PACKAGE}::")
-        for position, view in enumerate(task.inputs):
-            for piece in () if position and is_built_in and len(view.pieces) == 1 else view.pieces:
-                found.pop(piece.buffer, None)
-    return list(found.values())
+from qcompiler.runtime.program import Transfer
 
 
 class BoundTransfer:
@@ -52,19 +24,6 @@ class BoundTransfer:
         if transfer.extent and all(transfer.extent):
             self._narrow_to_box()
 
-    def skip(self) -> None:
-        """Move the target onto the source, if it is one run of that, and copy nothing."""
-        target, size = self._transfer.target, self._axes[0][0]
-        if self._axes[1:] or size != self._arenas.geometry(target).nbytes:
-            return
-        source = self._arenas.bytes_of(self._transfer.source)
-        self._arenas.move(target, source[self._source_at : self._source_at + size])
-        self._axes = [(0, 1, 1)]
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._axes[0][0]
-
     @property
     def loop_call(self) -> NativeCall | None:
         """The same copy as a native call, with the arguments of `struct copy` in loop.c."""
@@ -79,8 +38,7 @@ class BoundTransfer:
         return NativeCall(function, struct.pack(f"{len(fields)}q", *fields), self._arenas)
 
     def run(self, srm_context: int) -> None:
-        if not self.is_empty:
-            np.copyto(*self._ends)
+        np.copyto(*self._ends)
 
     @cached_property
     def _ends(self) -> tuple[Array, Array]:

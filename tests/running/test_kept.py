@@ -5,7 +5,6 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.compiling import driver
-from qcompiler.runtime.transfers import BoundTransfer
 from tests.support.models import ModelBuilder
 from tests.support.movement import QUANTIZATION, noise
 from tests.support.narrow import float_product
@@ -83,18 +82,6 @@ def test_large_weights_stay_in_the_model_whose_file_is_watched(tmp_path, monkeyp
     os.truncate(path, 100)
     with pytest.raises(qc.Error, match="has been written over since it was compiled"):
         context.run(x)
-
-
-def test_the_host_reads_large_weights_where_they_lie_unless_it_checks():
-    model, _ = float_product("FULLY_CONNECTED", (1, 2048), (512, 2048), 4)
-    context, x = qc.compile(model, runtime="qnn"), noise((1, 2048), "float32")
-    results, skipped = [], []
-    for checked in (False, True, False):
-        results.append(context.run(x, checked=checked)[0].tobytes())
-        tasks = context._runner._executors[0, 0]._tasks
-        skipped.append(any(isinstance(task, BoundTransfer) and task.is_empty for task in tasks))
-    assert skipped == [True, False, True]
-    assert len(set(results)) == 1
 
 
 def test_kept_integers_are_not_read_with_another_scale():
