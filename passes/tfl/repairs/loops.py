@@ -41,6 +41,8 @@ def _called(op: Any, symbol: str, arguments: Sequence[Tensor], b: Edit) -> View 
     """Work out the shapes in one call, and the values that can be known. None if a shape cannot."""
     callee: Any = subgraph_named(op, symbol)
     view = View(callee, positions_of(b.mender.module), folded=False)
+    if len(view.subgraph.inputs) != len(arguments):  # An interpreter hides those that none reads.
+        return None
     for tensor, given in zip(view.subgraph.inputs, arguments, strict=True):
         tensor.shape, tensor.data, tensor.is_dynamic = given.shape, given.data, given.is_dynamic
     stored = {tensor: tensor.shape for tensor in view.subgraph.tensors}
@@ -61,20 +63,26 @@ def _arguments(op: Any) -> list[Tensor]:
     return [replace(tensor_of(own), data=tfl.values_of(own), packed=None) for own in op.inputs]
 
 
+def _condition(tensors: Sequence[Tensor]) -> bool | None:
+    """Return the first tensor's one value, if it is known."""
+    data = tensors[0].data if tensors else None
+    return bool(data.item()) if data is not None and data.size == 1 else None
+
+
 def known_calls(op: Any, b: Edit) -> list[View] | None:
     """Return the calls that a WHILE or an IF makes, without those of a condition."""
     values = _arguments(op)
     if op.op == "IF":
-        if values[0].data is None:
+        if (is_true := _condition(values)) is None:
             return None
-        branch = op.then_subgraph_index if values[0].data.item() else op.else_subgraph_index
+        branch = op.then_subgraph_index if is_true else op.else_subgraph_index
         call = _called(op, branch, values[1:], b)
         return [call] if call else None
     calls: list[View] = []
     while test := _called(op, op.cond_subgraph_index, values, b):
-        if (goes_on := test.subgraph.outputs[0].data) is None:
+        if (goes_on := _condition(test.subgraph.outputs)) is None:
             return None
-        if not goes_on.item():
+        if not goes_on:
             return calls
         call = _called(op, op.body_subgraph_index, values, b)
         if not call or (len(calls) + 1) * max(len(call.ops), 1) > _MOST_NODES:
