@@ -70,4 +70,6 @@ def value_name(text: str) -> str | None:
     """Make an SSA name of a tensor's. xDSL would drop a last `_3`, so that becomes `.3`."""
     words = _NO_WORD.sub("_", text.partition(";")[0])[-_LONGEST_NAME:]
     name = _BEFORE_NUMBER.sub(".", words.strip("_."))
+    if name.isdigit():  # As in models that came through ONNX. Nothing would be left of `_3`.
+        return f"v{name}"
     return f"_{name}" if name[:1].isdigit() else name or None

@@ -112,4 +112,4 @@ def test_an_op_that_a_pass_adds_needs_no_location():
 
 def test_a_tensors_name_becomes_a_values():
     names = ["net/conv_3;net/bias", "7", "é", "x:0"]
-    assert [*map(value_name, names)] == ["net_conv.3", "_7", None, "x.0"]
+    assert [*map(value_name, names)] == ["net_conv.3", "v7", None, "x.0"]

@@ -227,3 +227,10 @@ def test_only_the_chosen_runtimes_refusals_are_repaired():
     x = m.op("PADV2", [x, amounts, fill], m.tensor((3, 6)))
     result = qc.optimize(m.build(m.op("TANH", [x], m.tensor((3, 6)))), runtime="qnn-delegate")
     assert (result.before.partitions, result.after.partitions) == (2, 1)
+
+
+def test_tensors_may_have_numbers_for_names():
+    m = ModelBuilder()
+    x = m.op("SQUEEZE", [m.input(SHAPE, name="0")], m.tensor(SHAPE[1:], name="495"))
+    result = qc.optimize(m.build(m.op("RELU", [x], m.tensor(SHAPE[1:], name="496"))))
+    assert (result.before.nodes_delegated, result.after.nodes_delegated) == (1, 2)
