@@ -108,7 +108,8 @@ def peak(values: Array) -> float | None:
 
 
 def _is_infinite(values: Array) -> Array:
-    return np.asarray(np.abs(values) >= np.float64(_AS_INFINITY))
+    with np.errstate(invalid="ignore"):  # Widening a signalling NaN would warn.
+        return np.asarray(np.abs(values) >= np.float64(_AS_INFINITY))
 
 
 def _computed_part(actual: Array, expected: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Numbered mutations, each of which must end in a result or in a `qc.Error`.
 
-    python -m tests.fuzz.campaign {models,bundles,blobs} START STOP
+    python -m tests.fuzz.campaign {models,exports,bundles,blobs} START STOP
 
 prints a line for each. They run in a forked worker, so that a crash or a hang is a line too.
 With one number, that mutation runs in this process and shows its traceback.
@@ -22,6 +22,7 @@ from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.report.text import printable
 from qcompiler.runtime.executor import instruction_sets
 from qcompiler.runtime.manifest import needs_litert
+from qcompiler.tflite.reader import read_model
 from tests.fuzz.blobs import any_blob, damaged_blob
 from tests.fuzz.bundles import damaged_bundle, seed_bundles
 from tests.fuzz.models import damaged_model
@@ -54,6 +55,26 @@ def try_model(rng):
         yield _use(context, rng)
     except qc.ExecutionError as error:  # Such as an index that is out of range.
         yield f"refused {error}"
+
+
+def try_export(rng):
+    """What exports must import again, and `optimize` must cope with it."""
+    name, model = rng.choice(list(seed_models().items()))
+    yield name
+    try:
+        exported = qc.export_tflite(qc.import_model(damaged := damaged_model(rng, model)))
+    except qc.ModelError as error:
+        yield f"refused {error}"
+    qc.import_model(exported)
+    tensors = (tensor for graph in read_model(damaged).subgraphs for tensor in graph.tensors)
+    if any(math.prod(tensor.shape) > MOST_ELEMENTS for tensor in tensors):
+        yield "summarized"
+    try:
+        result = qc.optimize(damaged, allow=rng.choice([[], ["rounding", "interface"]]))
+    except (qc.ModelError, qc.UnsupportedError, qc.InputError) as error:
+        yield f"refused {error}"
+    qc.import_model(result.model)
+    yield "ran"
 
 
 def try_bundle(rng):
@@ -102,7 +123,7 @@ def _use(context, rng):
 
 def attempt(kind, number):
     """Yield the name of a mutation's seed, and then what came of it."""
-    tries = {"models": try_model, "bundles": try_bundle, "blobs": try_blob}
+    tries = {"models": try_model, "exports": try_export, "bundles": try_bundle, "blobs": try_blob}
     return tries[kind](random.Random(f"{kind} {number}"))
 
 

@@ -44,7 +44,7 @@ def test_every_seed_compiles():
 
 
 @pytest.mark.parametrize("count", [60, pytest.param(WHOLE, marks=pytest.mark.full)])
-@pytest.mark.parametrize("kind", ["models", "bundles", "blobs"])
+@pytest.mark.parametrize("kind", ["models", "exports", "bundles", "blobs"])
 def test_a_campaign(kind, count):
     assert_sound(kind, count)
 
