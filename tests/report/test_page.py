@@ -241,15 +241,25 @@ def test_tiles_stay_apart_and_leave_no_slivers(page):
     page.evaluate("timeline().reset()")
 
 
+def tap(page, bar):
+    """Bokeh takes a click soon after another for a double tap, and a slow one for a press."""
+    page.evaluate("window.taps = 0")
+    for _ in range(20):
+        page.mouse.click(*page.evaluate(BAR_ON_SCREEN, bar))
+        page.wait_for_timeout(400)
+        if page.evaluate("window.taps"):
+            return
+    pytest.fail("the timeline takes no click")
+
+
 def test_marks_stay_in_step(page):
     bars = [bar for bar in page.evaluate("bars()") if bar["y"] == "HMX" and bar["node"] == 3]
     assert len(bars) > 1
     page.evaluate(COLOURS, [bars[0]["left"], bars[1]["right"], "HMX", []])
-    for count, bar in enumerate(bars[:2], 1):
-        page.mouse.click(*page.evaluate(BAR_ON_SCREEN, bar))
-        page.wait_for_function(f"window.taps === {count}")
+    for bar in bars[:2]:
+        tap(page, bar)
         assert texts(page, "#story h3") == ["Node 3: CONV_2D"]
-    page.evaluate("timeline().reset(), window.taps = 0")
+    page.evaluate("timeline().reset()")
     page.wait_for_function(f"JSON.stringify({MARKED_IN_PLOTS}) === '[[3],[3],[3]]'")
     marked = "findAll('#Graph .marked, #Nodes .marked').map((row) => row.dataset.node)"
     assert page.evaluate(marked) == ["3", "3"]
