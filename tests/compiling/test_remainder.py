@@ -1,8 +1,10 @@
 import numpy as np
 
 import qcompiler as qc
+from qcompiler.litert.oracle import run_oracle
 from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
+from tests.support.shared import model_path
 
 
 def remainder(**options):
@@ -32,3 +34,12 @@ def test_a_partition_becomes_one_node_and_its_weights_go():
 def test_new_input_shapes_carry_over():
     subgraph = read_model(remainder(input_shapes={"x": (3, 100)})[1]).subgraphs[0]
     assert [subgraph.inputs[0].shape, subgraph.nodes[0].output.shape] == [(3, 100), (3, 50)]
+
+
+def test_a_custom_op_of_xnnpack_gets_the_weights_that_a_partition_dequantizes():
+    path = model_path("selfie_segmentation_256_fp16")
+    photo = np.load(next(path.parent.glob("*/cats_and_dogs_300.npy"))).reshape(1, 300, 300, 3)
+    inputs = [photo[:, 22:278, 22:278] / np.float32(255)]
+    (expected,) = run_oracle(path, inputs, kernels="default").outputs
+    (actual,) = qc.compile(path).run(inputs)
+    assert 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum()) >= 35
