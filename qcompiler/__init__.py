@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from qcompiler.evaluating.evaluate import evaluate
     from qcompiler.evaluating.gate import CheckResult, check
     from qcompiler.evaluating.recipe import Recipe
-    from qcompiler.evaluating.remedy import find_recipe
     from qcompiler.evaluating.result import Evaluation
+    from qcompiler.evaluating.search import find_recipe
     from qcompiler.optimizing.optimize import optimize
     from qcompiler.optimizing.result import Optimization
     from qcompiler.report.comparison import compare
@@ -114,7 +114,7 @@ _MODULES = {
     "Data": "data.dataset",
     "evaluate": "evaluating.evaluate",
     "Evaluation": "evaluating.result",
-    "find_recipe": "evaluating.remedy",
+    "find_recipe": "evaluating.search",
     "Recipe": "evaluating.recipe",
     "check": "evaluating.gate",
     "CheckResult": "evaluating.gate",

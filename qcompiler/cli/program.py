@@ -16,6 +16,8 @@ from qcompiler.errors import Error, ExecutionError, PackageError
 from qcompiler.files import user_path
 from qcompiler.host import IS_WINDOWS
 
+FAILED_CHECK = 3
+"""An exit status. An error gives 1, and a wrong flag 2."""
 _OWN_PACKAGES = ("qcompiler", "qcompiler.dialects", "qcompiler.passes", "qcompiler.runtime")
 _OWN_LIBRARIES = ("ai_edge_litert", "flatbuffers", "numpy")
 

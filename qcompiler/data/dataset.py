@@ -74,6 +74,13 @@ class Data:
             raise InputError(f"{self.path} has no samples: .npy, .npz, .raw or .bin, or pictures")
         return names
 
+    def subfolder(self, name: str) -> "Data | None":
+        """Return the samples of a folder in this one, if it has any, with the same settings."""
+        if not (self.path and any(own.startswith(f"{name}/") for own in self.names or ())):
+            return None
+        settings = vars(self) | vars(self.pictures)
+        return Data(self.path / name, **{key: settings[key] for key in DATA_KEYS})
+
     def samples(
         self, specs: Sequence[TensorSpec], aliases: Mapping[str, int] | None = None
     ) -> Iterator[Sample]:

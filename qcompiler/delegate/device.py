@@ -79,7 +79,7 @@ class Client:
         return self.target.backend == "htp" and any(c.mode == "burst" for c in self._neighbours())
 
     @contextmanager
-    def turn(self, cycles: float) -> Iterator[Conditions]:
+    def acquire(self, cycles: float) -> Iterator[Conditions]:
         """Hold the device for one run. The highest priority goes next, then the longest wait."""
         device = self._device
         with device.changed:

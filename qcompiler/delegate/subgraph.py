@@ -55,7 +55,7 @@ class _Runner(Runner):
         observe: Callable[..., None] | None = None,
     ) -> list[Array]:
         subject = self._subjects[number]
-        with self._data.client.turn(subject.timeline.cycles) as conditions:
+        with self._data.client.acquire(subject.timeline.cycles) as conditions:
             results = super().run_partition(graph, number, inputs, options, observe)
         self._data.profiler.executed(subject, conditions)
         return results

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ class CheckResult:
     figures: tuple[Figure, ...]
     obstacles: tuple[str, ...]
     signatures: int
-    """How many were checked. Each cost is the highest among them."""
+    """How many were checked. Each figure is the worst among them."""
 
     @property
     def misses(self) -> list[str]:
@@ -130,8 +130,9 @@ def check(
     """Hold a model to budgets, such as `max_latency_ms=2`, and to a stored `baseline`.
 
     Each signature must meet them, or else `signature` alone, and an obstacle always fails. Budgets
-    for accuracy need `data`, and all but `min_accuracy` need the float model as `reference`. The
-    other keywords are those of `Data` and of `compile`.
+    for accuracy need `data`, and all but `min_accuracy` need the float model as `reference`. For
+    several signatures, `data` holds a folder named after each. The other keywords are those of
+    `Data` and of `compile`.
     """
     budgets = Budgets.of(keywords)
     options = {k: v for k, v in keywords.items() if k not in (*BUDGET_KEYS, *DATA_KEYS)}
@@ -149,17 +150,33 @@ def check(
     if data is not None:
         for key in ("cache_dir", "model_token"):  # A token stands for one model.
             options.pop(key, None)
-        settings = {name: keywords.get(name) for name in DATA_KEYS}
-        how = {"signature": signature, "scores": scores, **options}
-        values |= _scores(model, reference, Data.of(data, **settings), how)
+        whole = Data.of(data, **{name: keywords.get(name) for name in DATA_KEYS})
+        for entry, samples in _by_signature(whole, [own.signature for own in held]).items():
+            how = {"signature": entry, "scores": scores, **options}
+            for measure, value in _scores(model, reference, samples, how).items():
+                values[measure] = min(value, values.get(measure, value))
     figures = (_figure(name, values.get(name), budgets, stored) for name in (*_COSTS, *_SCORES))
     obstacles = (
         f"obstacle [{first.rule}]: {obstacle_text(first)}{f', and {len(rest)} more' * bool(rest)}. "
         + first.remedy
         for first, *rest in obstacles_by_rule(summary)
     )
-    faults = (*obstacles, *miscomputed_texts(summary))
+    faults = (*obstacles, *miscomputed_texts(summary.miscomputed))
     return CheckResult(name, conditions, tuple(filter(None, figures)), faults, len(held))
+
+
+def _by_signature(data: Data, keys: Sequence[str | None]) -> dict[str | None, Data]:
+    """Signatures take different inputs, so each of several needs a folder of its own."""
+    found = {}
+    for key in keys:
+        own = data.subfolder(name := key or "main")
+        if own is None and keys[1:]:
+            raise OptionError(
+                f"the model has {len(keys)} signatures, and the data has no folder for {name!r}: "
+                "add one of that name, or give --signature"
+            )
+        found[key] = own or data
+    return found
 
 
 def _scores(

@@ -8,7 +8,7 @@ from typing import Any
 from qcompiler.evaluating.measures import Sums, wilson_interval
 from qcompiler.evaluating.models import Subject
 from qcompiler.report.figures import Figures
-from qcompiler.report.text import obstacles_by_rule
+from qcompiler.report.text import miscomputed_texts, obstacles_by_rule
 from qcompiler.tflite.reader import ModelSource, map_model
 
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ def cost_figures(source: ModelSource, summary: Figures) -> Row:
         "size_bytes": len(map_model(source)),
         "partitions": summary.partitions,
         "cpu_nodes": summary.nodes - summary.nodes_delegated,
-        "obstacles": len(summary.obstacles),
+        "obstacles": len(summary.obstacles) + len(summary.miscomputed),
     }
 
 
@@ -41,7 +41,7 @@ def obstacle_remarks(name: str, summary: Figures) -> list[str]:
     return [
         f"{name} FAILS to compile for the phone [{first.rule}]. {first.remedy}"
         for first, *_ in obstacles_by_rule(summary)
-    ]
+    ] + [f"In {name}, {text}." for text in miscomputed_texts(summary.miscomputed)]
 
 
 def accuracy_figures(sums: Sums, reference: Subject) -> Row:
@@ -103,7 +103,7 @@ def ranked_by(rows: Sequence[Row]) -> str:
 def mark_best(rows: Sequence[Row]) -> None:
     """Mark the variants, other than ruined ones, that none beats in score, latency and size.
 
-    A file that fails to compile for the phone beats none that does.
+    A file that fails on the phone beats none that works there.
     """
     key = ranked_by(rows)
 

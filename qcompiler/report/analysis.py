@@ -39,7 +39,7 @@ _SHOWN = (
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class TimedPartition:
     """A partition with its timeline."""
 
     number: int
@@ -141,10 +141,10 @@ class Analysis:
     def __init__(self, manifest: Manifest, summary: Figures) -> None:
         self.manifest, self.summary = manifest, summary
         self.graph = find_signature(manifest, summary.signature)[0]
-        self.parts: list[Part] = []
+        self.parts: list[TimedPartition] = []
         for number, partition in enumerate(self.graph.partitions):
             start = self.parts[-1].start + self.parts[-1].length if number else 0.0
-            self.parts.append(Part(number, partition, simulate(partition.program), start))
+            self.parts.append(TimedPartition(number, partition, simulate(partition.program), start))
 
     @cached_property
     def dataflow(self) -> "DiGraph[int]":
@@ -220,7 +220,7 @@ class Analysis:
         return sum(p.timeline.latency_ms - p.microseconds(p.length) / 1e3 for p in self.parts)
 
     @cached_property
-    def hosts(self) -> dict[int, int]:
+    def fused_into(self) -> dict[int, int]:
         """For each node that has no task of its own, a node whose tasks work for it."""
         tasks = (task for part in self.parts for task in part.program.tasks)
         return {n: t.nodes[0] for t in tasks for n in t.nodes[1:] if not self.costs[n].tasks}
@@ -245,7 +245,7 @@ class Analysis:
             return "CPU"
         if cost.tasks:
             return "+".join(sorted(cost.units)) or "copies"
-        return "fused" if node.index in self.hosts else "no work"
+        return "fused" if node.index in self.fused_into else "no work"
 
     def shape_of(self, node: NodeInfo) -> str:
         shapes = (self.graph.tensors[index].shape for index in node.outputs[:1])

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qcompiler.report.analysis import Analysis, Part, Task
+from qcompiler.report.analysis import Analysis, Task, TimedPartition
 from qcompiler.report.text import counted, size
 from qcompiler.runtime.program import Purpose, Transfer, Unit
 
@@ -13,7 +13,7 @@ _NOTABLE_PADDING = 0.2
 _OVERFLOW = (Purpose.SPILL, Purpose.FILL, Purpose.RELOAD)
 MOVES = ("TRANSPOSE", "RESHAPE", "STRIDED_SLICE", "DEPTH_TO_SPACE", "SPACE_TO_DEPTH", "TILE")
 
-_Weight = Callable[[Part, Task], float]
+_Weight = Callable[[TimedPartition, Task], float]
 """The share of a task that is due to a cause."""
 
 
@@ -93,7 +93,7 @@ def _padding(analysis: Analysis) -> Cause | None:
 
 
 def _weights(analysis: Analysis) -> Cause:
-    def chosen(part: Part, task: Task) -> bool:
+    def chosen(part: TimedPartition, task: Task) -> bool:
         is_load = task.purpose == Purpose.LOAD
         return is_load and isinstance(task, Transfer) and part.is_constant(task.source)
 
@@ -106,7 +106,7 @@ def _weights(analysis: Analysis) -> Cause:
 
 
 def _edges(analysis: Analysis) -> Cause:
-    def chosen(part: Part, task: Task) -> bool:
+    def chosen(part: TimedPartition, task: Task) -> bool:
         is_edge = task.purpose in (Purpose.LOAD, Purpose.STORE)
         return is_edge and isinstance(task, Transfer) and not part.is_constant(task.source)
 
@@ -145,19 +145,19 @@ def _kernels(analysis: Analysis) -> Iterator[Cause]:
         own = [node for node in nodes if node.op == op and analysis.costs[node.index].units]
         launches = sum((analysis.costs[node.index].units for node in own), Counter[str]())
         macs, starts = sum(node.macs for node in own), launches.total()
-        detail = f"They take {counted(starts, 'launch', 'launches')}. "
+        detail = f"That takes {counted(starts, 'launch', 'launches')}. "
         if macs:
-            detail += f"Narrow them, or shrink their inputs: they have {_large(macs)} products."
+            detail += f"It is {_large(macs)} products: use narrower layers, or smaller inputs."
             if analysis.summary.backend == "htp" and "HMX" not in launches:
                 detail += " None uses the matrix unit, and a node's story says why."
         elif op in MOVES:
-            detail += "They only move data: keep one order of dimensions for longer."
+            detail += "It only moves data: keep one order of dimensions for longer."
         else:
-            detail += "Their time grows with their tensors: use fewer, or on smaller ones."
+            detail += "The time grows with the tensors: use the op less, or on smaller ones."
         units = " and ".join(sorted(launches))
         title = f"{counted(len(own), f'{op} node')} compute{'s' * (len(own) == 1)} on {units}"
 
-        def chosen(part: Part, task: Task, op: str = op) -> bool:
+        def chosen(part: TimedPartition, task: Task, op: str = op) -> bool:
             return task.purpose == Purpose.COMPUTE and nodes[part.node_of(task)].op == op
 
         yield _cause(analysis, "compute", title, detail, chosen, op)

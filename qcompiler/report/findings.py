@@ -5,14 +5,14 @@ A saving is only ever that of a compile with the change. Where the time goes is 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from textwrap import fill
+from textwrap import fill, indent
 
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.causes import Cause, causes
 from qcompiler.report.markup import Html, card, prose, tag
 from qcompiler.report.origin import Origin
 from qcompiler.report.remedies import Trial, trials
-from qcompiler.report.text import counted, duration, printable, size
+from qcompiler.report.text import abridged, counted, duration, printable, size
 
 _LEAST_SHARE = 0.02
 _MOST_KERNELS = 2
@@ -65,7 +65,7 @@ def _text(finding: Finding) -> str:
     more = "..." if finding.nodes[_MOST_NODES:] else ""
     detail = printable(finding.detail) + (f" Nodes: {nodes}{more}" if nodes else "")
     title = "{} [{}, {}]".format(printable(finding.title), *finding._cost)
-    return f"{title}\n{fill(detail, 96, initial_indent='  ', subsequent_indent='  ')}"
+    return f"{title}\n{indent(fill(detail, 94, break_on_hyphens=False), '  ')}"
 
 
 def _html(finding: Finding, brief: bool) -> Html:
@@ -128,9 +128,11 @@ def _fallbacks(analysis: Analysis, tried: Sequence[Trial]) -> Iterator[Finding]:
         first, count = fallbacks[blocker.nodes[0]], len(blocker.nodes)
         who = f"Node {first.node} ({first.op}) falls" if count == 1 else ""
         title = f"{who or f'{count} {first.op} nodes fall'} back to the CPU"
-        detail = f"{first.requirement} In node {first.node}, {first.offense}. {first.remedy}"
+        detail = f"{first.requirement} In node {first.node}, {abridged(first.offense)}."
         cure = next((trial for trial in tried if trial.delegates(first.op, first.rule)), None)
-        detail += f" Tried: with {_quoted(cure)}, none is left there." if cure else ""
+        detail += f" {first.remedy}"
+        if cure and _quoted(cure) not in first.remedy:
+            detail += f" Tried: with {_quoted(cure)}, none is left there."
         change = cure.remedy.change if cure else None
         yield Finding("fallback", title, detail, None, blocker.share, blocker.nodes, change)
 
@@ -143,7 +145,7 @@ def _remedy(analysis: Analysis, trial: Trial, found: Sequence[Cause]) -> Finding
         left = f"{size(after.spill_bytes)} still" if after.spill_bytes else "no results"
         detail += f" and {left} spill"
     elif 0 < after.partitions < before.partitions:
-        detail += f", in {counted(after.partitions, 'partition')} for {before.partitions}"
+        detail += f", in {counted(after.partitions, 'partition')}, down from {before.partitions}"
         if kind == "option":
             kind, title = "calls", f"The model is cut into {before.partitions} partitions: {title}"
     detail += "."

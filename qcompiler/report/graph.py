@@ -1,20 +1,17 @@
 """The source graph, one node to a row, with its edges drawn as a version history's are."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.markup import Html, card, layer, tag
 from qcompiler.report.overview import bar
-from qcompiler.report.text import duration, table
+from qcompiler.report.text import duration, table, without_names
 from qcompiler.runtime.manifest import NodeInfo
 
 _ROW, _LANE, _MOST_WIDTH = 24, 12, 96
 _TALLEST = 240
 """On a narrow page a row takes several lines, and its edges must reach the next."""
-_TENSOR_NAME = re.compile(r" \('.*?'\)")
-"""In a reason it would push the rest out of sight."""
 
 
 class _Row(NamedTuple):
@@ -50,11 +47,7 @@ class GraphPicture:
         lines = []
         for node, row, cost in zip(analysis.graph.nodes, rows, analysis.costs, strict=True):
             if node.refusal:
-                rest = tag(
-                    "span.reason",
-                    _TENSOR_NAME.sub("", node.refusal.offense),
-                    title=node.refusal.offense,
-                )
+                rest = tag("span.reason", without_names(why := node.refusal.offense), title=why)
             else:
                 units = tag("span.units", analysis.runs_on(node))
                 rest = tag("span.work", units, bar(vars(cost.critical), longest))

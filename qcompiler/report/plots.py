@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qcompiler.report import canvas
-from qcompiler.report.analysis import KINDS, Analysis, Part, task_name
+from qcompiler.report.analysis import KINDS, Analysis, TimedPartition, task_name
 from qcompiler.report.canvas import Figure, models
 from qcompiler.report.text import size
 from qcompiler.report.trace import lane_order
@@ -174,7 +174,7 @@ class _LiveRange(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _extent(part: Part, start: float, end: float) -> tuple[float, float]:
+def _extent(part: TimedPartition, start: float, end: float) -> tuple[float, float]:
     return part.microseconds(part.start + (start + end) / 2), part.microseconds(end - start)
 
 
@@ -200,7 +200,7 @@ def _break_axis(figure: Figure, at: float, skipped: float, text: str) -> None:
     figure.add_layout(models.Label(text=text, **place, **looks))
 
 
-def _live_ranges(part: Part) -> Iterator[_LiveRange]:
+def _live_ranges(part: TimedPartition) -> Iterator[_LiveRange]:
     program, line = part.program, part.timeline
     users = zip(program.buffers, dataflow.writers(program), dataflow.readers(program), strict=True)
     for buffer, writers, readers in users:

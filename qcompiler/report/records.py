@@ -9,7 +9,7 @@ from typing import Any
 from qcompiler.files import save
 from qcompiler.kinds import CSV
 from qcompiler.report.markup import Html, card, layer, tag
-from qcompiler.report.text import size, table
+from qcompiler.report.text import size, table, without_names
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 _MOST_SHOWN = 1000
@@ -72,7 +72,7 @@ def cell_text(key: str, value: object) -> str:
     if value is None or isinstance(value, bool):
         return {None: "", True: "yes", False: "no"}[value]
     if not isinstance(value, int | float):
-        return str(value)
+        return without_names(str(value)) if key == "fallback" else str(value)
     if "bytes" in key:
         return size(value)
     if key.endswith("_ms"):

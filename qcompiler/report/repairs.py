@@ -55,8 +55,8 @@ class Offers:
             seen |= remedy.repairs.keys()
 
 
-def _trouble(summary: Figures) -> tuple[bool, int]:
-    return bool(summary.obstacles), len(summary.fallbacks)
+def _trouble(summary: Figures) -> tuple[bool, bool, int]:
+    return bool(summary.obstacles), bool(summary.miscomputed), len(summary.fallbacks)
 
 
 def _outcome(after: Figures) -> str:

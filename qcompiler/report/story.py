@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from qcompiler.errors import OptionError
 from qcompiler.qhpi.layouts import is_flat, layout_name
-from qcompiler.report.analysis import Analysis, Part
+from qcompiler.report.analysis import Analysis, TimedPartition
 from qcompiler.report.layouts import LayoutPicture
 from qcompiler.report.markup import Html, card, joined, prose, tag
 from qcompiler.report.overview import LABELS, bar
@@ -100,8 +100,8 @@ class Story:
                 yield "remedy", refusal.remedy
             return
         part, units = analysis.parts[node.partition], analysis.runs_on(node)
-        host = analysis.hosts.get(node.index)
-        places = {"fused": f"the tasks of node {host}", "no work": "nothing: it needs no task"}
+        primary = analysis.fused_into.get(node.index)
+        places = {"fused": f"the tasks of node {primary}", "no work": "nothing: it needs no task"}
         yield "runs on", f"{places.get(units, units)}, in partition {node.partition}"
         for note in analysis.notes.get(node.index, ()):
             yield _TOPICS.get(note.stage, note.stage), note.text
@@ -133,7 +133,7 @@ class Story:
             spilled = f", with {size(spills)} spilled" if spills else ""
             yield "DDR", f"{size(self._cost.ddr_bytes)} read and written{spilled}"
 
-    def _time(self, part: Part) -> Iterator[tuple[str, str]]:
+    def _time(self, part: TimedPartition) -> Iterator[tuple[str, str]]:
         time, macs = self._cost.critical, self._node.macs
         if macs:
             padding = self._analysis.padding.get(self._node.index)

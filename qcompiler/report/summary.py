@@ -53,7 +53,7 @@ def entry_keys(manifest: Manifest) -> list[str | None]:
     return list(dict.fromkeys(keys.get(graph.index) for graph in manifest.graphs))
 
 
-def _miscomputed(manifest: Manifest) -> dict[str, tuple[int, ...]]:
+def miscomputed(manifest: Manifest) -> dict[str, tuple[int, ...]]:
     """The plugin writes one position of axis 1, whatever a DYNAMIC_UPDATE_SLICE is given."""
 
     def is_misread(node: NodeInfo, graph: Graph) -> bool:
@@ -124,7 +124,7 @@ def _summary(
         ),
         widened=_widened(graph),
         package_nodes=package_nodes(graph),
-        miscomputed=_miscomputed(manifest),
+        miscomputed=miscomputed(manifest),
         other_fallbacks={
             other.key: row.nodes - row.nodes_delegated
             for other in manifest.signatures

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from qcompiler.host import IS_WINDOWS
 from qcompiler.report.figures import Figures, SignatureFigures
@@ -25,7 +25,7 @@ def echo(text: object) -> None:
     if sys.stdout.isatty() and not is_plain:
         shown = re.sub(r"(\A|\n\n)(\S.*)", "\\1\x1b[1m\\2\x1b[22m", shown)
         shown = re.sub(
-            r"\b(CPU|inexact|failed|FAILS|uncalibrated|differing|MISMATCH)\b",
+            r"\b(CPU|inexact|failed|FAILS|WRONG|uncalibrated|differing|MISMATCH)\b",
             "\x1b[33m\\1\x1b[39m",
             shown,
         )
@@ -151,6 +151,11 @@ def abridged(offense: str) -> str:
     return re.sub(r"\('[^']{4,}([^']{48})'\)", r"('...\1')", offense)
 
 
+def without_names(offense: str) -> str:
+    """In a narrow column, a tensor's name would push the reason out of sight."""
+    return re.sub(r" \('.*?'\)", "", offense)
+
+
 def obstacle_text(obstacle: Obstacle) -> str:
     return f"subgraph {obstacle.subgraph}: " * bool(obstacle.subgraph) + abridged(obstacle.offense)
 
@@ -168,8 +173,8 @@ def _obstacles(summary: Figures) -> Iterator[str]:
             yield f"    and {len(rest)} more"
 
 
-def miscomputed_texts(summary: Figures) -> Iterator[str]:
-    for key, nodes in summary.miscomputed.items():
+def miscomputed_texts(miscomputed: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    for key, nodes in miscomputed.items():
         updates = f"{counted(len(nodes), 'cache update')} of {key!r}, such as node {nodes[0]}"
         yield f"a phone would miscompute {updates}: `qcompiler optimize` repairs this"
 
@@ -215,7 +220,7 @@ def _figures(s: Figures) -> Iterator[tuple[str, str]]:
         yield "inexact", f"so may {counted(more, 'more output')}"
     for reason, nodes in s.widened.items():
         yield "widened", f"in {counted(len(nodes), 'node')}, {reason}"
-    yield from (("WRONG", text) for text in miscomputed_texts(s))
+    yield from (("WRONG", text) for text in miscomputed_texts(s.miscomputed))
     for key, count in s.other_fallbacks.items():
         yield "elsewhere", f"signature {key!r} has {counted(count, 'node')} on the CPU"
 

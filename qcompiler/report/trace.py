@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from qcompiler.report.analysis import Analysis, Part, task_name
+from qcompiler.report.analysis import Analysis, TimedPartition, task_name
 from qcompiler.report.text import has_several, signature_title
 from qcompiler.runtime.timing.traffic import tcm_use
 
@@ -47,7 +47,7 @@ def lane_order(lane: str) -> tuple[int, int, str]:
     return next(n for n, unit in enumerate(units) if lane.startswith(unit)), len(lane), lane
 
 
-def _events(analysis: Analysis, part: Part, start: float, end: float) -> Iterator[Event]:
+def _events(analysis: Analysis, part: TimedPartition, start: float, end: float) -> Iterator[Event]:
     first = end - part.microseconds(part.length)
     yield _slice(_HOST, f"call partition {part.number}", "call", start, first)
     placed = [(part.lane(span), span) for span in part.timeline.spans]

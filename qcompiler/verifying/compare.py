@@ -14,11 +14,12 @@ from qcompiler.running.runner import RunOptions
 from qcompiler.running.tensors import Inputs, spec_of
 from qcompiler.runtime.manifest import Graph
 from qcompiler.tflite.reader import ModelSource
+from qcompiler.verifying.findings import Layer, RangeLoss
 from qcompiler.verifying.judge import Judge, may_rightly_differ
 from qcompiler.verifying.measure import Difference, difference, rounded_integers
 from qcompiler.verifying.ranges import Tracer
 from qcompiler.verifying.reference import Reference, ask_litert
-from qcompiler.verifying.result import Layer, RangeLoss, Verification
+from qcompiler.verifying.result import Verification
 
 
 class Comparison(NamedTuple):

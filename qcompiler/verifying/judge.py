@@ -10,10 +10,10 @@ from qcompiler.litert.corrections import Correction
 from qcompiler.qhpi import Array
 from qcompiler.running.inner import InnerTensor
 from qcompiler.runtime.manifest import Graph, NodeInfo
+from qcompiler.verifying.findings import Layer, Status
 from qcompiler.verifying.indices import IndexJudge, is_decision
 from qcompiler.verifying.measure import difference, overflowed, passes_fp16, peak, saturation
 from qcompiler.verifying.reference import Reference
-from qcompiler.verifying.result import Layer, Status
 
 _CORRECTED = ("SOFTMAX", "LOG_SOFTMAX", "RESIZE_BILINEAR", "DIV")
 _HOST_DEPENDENT = (("RESIZE_BILINEAR", "UINT8"), ("EXP", "INT16"))

@@ -11,9 +11,9 @@ import numpy as np
 
 from qcompiler.qhpi import Array, fp16
 from qcompiler.runtime.manifest import Graph, NodeInfo
+from qcompiler.verifying.findings import Layer, RangeLoss
 from qcompiler.verifying.measure import peak, rounded_integers, underflows
 from qcompiler.verifying.reference import Reference
-from qcompiler.verifying.result import Layer, RangeLoss
 
 _STEEP_AT_ZERO = (
     *("DIV", "LOG", "RSQRT", "SQRT", "POW", "SIGN", "L2_NORMALIZATION", "STABLEHLO_COMPOSITE"),

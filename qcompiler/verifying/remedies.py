@@ -11,7 +11,7 @@ from qcompiler.running.context import Context
 from qcompiler.runtime.manifest import find_signature
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.verifying.compare import Comparison
-from qcompiler.verifying.result import Remedy
+from qcompiler.verifying.findings import Remedy
 
 _MOST_ROUNDS = 3
 FOR_A_TRIAL: dict[str, Any] = {

@@ -17,8 +17,8 @@ from qcompiler.running.context import Context
 from qcompiler.running.tensors import Inputs
 from qcompiler.tflite.reader import ModelSource
 from qcompiler.verifying.compare import Comparison
+from qcompiler.verifying.findings import Repair
 from qcompiler.verifying.remedies import FOR_A_TRIAL
-from qcompiler.verifying.result import Repair
 
 _NOT_OF_THE_FILE = ("skip_ops", "skip_nodes", "max_partitions", "fold_relu")
 

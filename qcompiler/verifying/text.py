@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from qcompiler.qhpi import fp16
-from qcompiler.report.text import counted, printable, table
+from qcompiler.report.text import counted, miscomputed_texts, printable, table
+from qcompiler.verifying.findings import Findings, Layer, RangeLoss, Remedy, Repair, Status
 from qcompiler.verifying.measure import Difference
-from qcompiler.verifying.result import Layer, RangeLoss, Remedy, Repair, Verification
 
 _FLOAT32_ROUNDING_DB = 100
 _NOTABLE_SATURATION = 0.01
 _NEIGHBOURS = 3
 _MOST_NAME_LETTERS = 48
-_WORDS = {
+_WORDS: dict[Status, str] = {
     "exact": "exact",
     "close": "close",
     "differs": "differing",
@@ -25,7 +25,7 @@ _WORDS = {
 }
 
 
-def verification_text(result: Verification, every_layer: bool = False) -> str:
+def verification_text(result: Findings, every_layer: bool = False) -> str:
     inputs = "the given inputs" if result.seed is None else f"inputs from seed {result.seed}"
     if result.sample:
         inputs = result.sample + f", the worst of {result.samples:,} samples" * (result.samples > 1)
@@ -36,7 +36,7 @@ def verification_text(result: Verification, every_layer: bool = False) -> str:
     return "\n".join([printable(title), "", rows, "", *map(printable, _findings(result))])
 
 
-def _notable(result: Verification) -> list[Layer]:
+def _notable(result: Findings) -> list[Layer]:
     """Choose the outputs, the tensors that a finding names, and what leads up to a fault."""
     compared = [layer for layer in result.layers if layer.accumulated]
     chosen = {
@@ -83,20 +83,20 @@ def _named(layer: Layer) -> str:
     return f"tensor {layer.tensor} {_short(layer.name)!r}, {link} node {layer.node} ({layer.op})"
 
 
-def _least_precise(result: Verification) -> Layer | None:
+def _least_precise(result: Findings) -> Layer | None:
     values = [layer for layer in result.layers if layer.wrong is None]
     errors = {x: x.isolated.snr_db for x in values if x.isolated and x.isolated.differing}
     return min(errors, key=errors.__getitem__, default=None)
 
 
-def _most_saturated(result: Verification) -> Layer | None:
+def _most_saturated(result: Findings) -> Layer | None:
     notable = [x for x in result.layers if (x.saturation or 0) >= _NOTABLE_SATURATION]
     return max(notable, key=lambda layer: layer.saturation or 0, default=None)
 
 
-def _findings(result: Verification) -> Iterator[str]:
+def _findings(result: Findings) -> Iterator[str]:
     counts = Counter(layer.status for layer in result.layers)
-    tally = ", ".join(f"{counts[key]} {word}" for key, word in _WORDS.items() if key in counts)  # type: ignore[index]
+    tally = ", ".join(f"{counts[key]} {word}" for key, word in _WORDS.items() if key in counts)
     yield f"{counted(len(result.layers), 'tensor')}: {tally or 'none is computed'}."
     if (layer := result.first_difference) and layer.accumulated:
         yield f"First to differ: {_named(layer)}: {_full(layer.accumulated)}."
@@ -127,6 +127,7 @@ def _findings(result: Verification) -> Iterator[str]:
         if error.snr_db < _FLOAT32_ROUNDING_DB:
             where = f"on {_short(name)!r}: {_full(error)}"
             yield f"LiteRT's default kernels differ from its own reference {where}."
+    yield from (f"Beyond this, {text}." for text in miscomputed_texts(result.miscomputed))
     if repair := result.repair:
         yield f"Remedy, tried: after `{repair.command}` it matches, and takes {_times(repair)}."
     if result.remedy:
@@ -149,7 +150,7 @@ def _range_loss(loss: RangeLoss) -> Iterator[str]:
     yield f"  {cause}" + ("" if is_own else f" That spoils {_named(loss.harmed)}.")
 
 
-def _indices(result: Verification) -> Iterator[str]:
+def _indices(result: Findings) -> Iterator[str]:
     if (layer := next((x for x in result.layers if x.wrong), None)) and layer.accumulated:
         share = f"{layer.wrong:,} of {layer.accumulated.elements:,}"
         yield f"Wrong indices or classes: {_named(layer)}: {share}, and not by a near tie."
@@ -158,7 +159,7 @@ def _indices(result: Verification) -> Iterator[str]:
         yield f"{count} went the other way, first in {_named(tied[0])}."
 
 
-def _not_compared(result: Verification) -> Iterator[str]:
+def _not_compared(result: Findings) -> Iterator[str]:
     faults = {(x.op, x.litert_fault): x for x in reversed(result.layers) if x.litert_fault}
     for layer in reversed(faults.values()):
         yield f"LiteRT's fault, not qcompiler's: in {_named(layer)}, {layer.litert_fault}."
@@ -196,7 +197,7 @@ def _diagnosis(layer: Layer, min_snr_db: float) -> str:
     return f"It differs from clean inputs too ({layer.inexact})."
 
 
-def _verdict(result: Verification) -> str:
+def _verdict(result: Findings) -> str:
     if not result.ok:
         return "MISMATCH"
     errors = {x: x.accumulated.snr_db for x in result.outputs if x.accumulated}

@@ -143,11 +143,11 @@ def test_the_highest_priority_goes_first():
     holder, order = device.Client(load_target("sm8650"), DEVICE, "default", False, 0), []
 
     def take_turn(number):
-        with delegates[number]._data.client.turn(1000) as conditions:
+        with delegates[number]._data.client.acquire(1000) as conditions:
             order.append((number, conditions.waited_us))
 
     threads = [threading.Thread(target=take_turn, args=[number]) for number in range(4)]
-    with holder.turn(1000):
+    with holder.acquire(1000):
         for count, thread in enumerate(threads, 1):
             thread.start()
             while len(holder._device.waiting) < count:

@@ -116,6 +116,27 @@ def test_every_signature_is_held_to_the_budgets():
     assert qc.check(model, max_cpu_nodes=0, signature="prefill").ok
 
 
+def test_accuracy_is_held_in_every_signature(tmp_path):
+    def model(last):
+        first = ModelBuilder()
+        for m, key, op in ((first, "encode", "ABS"), (first.subgraph(), "decode", last)):
+            x = m.input((1, 3 if m is first else 4), name=f"{key}_x")
+            m.set_outputs([y := m.op(op, [x], m.tensor(m.graph.tensors[x].shape))])
+            m.signature(key, {"x": x}, {"y": y})
+        return first.build()
+
+    given = {"reference": model("ABS"), "data": tmp_path, "min_snr_db": 20}
+    (tmp_path / "encode").mkdir()
+    np.save(tmp_path / "encode" / "1.npy", np.ones(3))
+    with pytest.raises(qc.OptionError, match="no folder for 'decode'"):
+        qc.check(model("NEG"), **given)
+    assert qc.check(model("NEG"), signature="encode", **given).ok
+    (tmp_path / "decode").mkdir()
+    np.save(tmp_path / "decode" / "1.npy", np.ones(4))
+    assert qc.check(model("ABS"), **given).ok
+    assert qc.check(model("NEG"), **given).misses == ["SNR: -6.0 dB is under the budget of 20.0 dB"]
+
+
 def test_one_of_several_models_does_not_borrow_a_baseline(check):
     assert check("m.tflite", "--baseline", "base.json", "--update-baseline")[0] == 0
     shutil.copy(INT8, "next.tflite")

@@ -82,6 +82,9 @@ def test_a_cache_is_written_where_litert_writes_it(shape, count, name, start):
         assert (before.miscomputed, after.miscomputed) == ({"main": (1,)} if count == 1 else {}, {})
         assert ("a phone would miscompute" in str(before)) == (count == 1)
         assert (qc.check(model).ok, qc.check(new).ok) == (count != 1, True)
+        assert ("would miscompute" in str(qc.verify(model))) == (count == 1)
+        rows = qc.evaluate(model, [model, new], [inputs_for(model)], layer_samples=0)
+        assert rows[1]["obstacles"] == ("would miscompute" in str(rows)) == (count == 1)
         assert ("gets it WRONG" in before._repr_html_()) == (count == 1)
 
 

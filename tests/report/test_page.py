@@ -187,7 +187,7 @@ def test_nothing_is_lost_or_runs_over(page, context):
     assert len(texts(page, ".graph .time")) >= 12
     assert SCRIPT in texts(page, ".graph .reason")[0]
     is_cut = "(e) => e.scrollWidth > e.clientWidth"
-    assert not page.evaluate(f"findAll('.graph :is(.time, .reason)').some({is_cut})")
+    assert not page.evaluate(f"findAll('.graph .time, .reason').some({is_cut})")
 
 
 def test_the_table_searches_and_sorts_by_keyboard(page):
@@ -208,6 +208,17 @@ def test_the_table_searches_and_sorts_by_keyboard(page):
     page.keyboard.press("Escape")
     fill(page, "#Nodes input", "")
     click(page, "#Nodes th")
+
+
+@pytest.mark.parametrize("rows", [".graph", ".costliest"])
+def test_other_lists_are_reached_by_keyboard(page, rows):
+    page.focus(f"{rows} [tabindex='0']")
+    for key in ("Home", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    second = page.get_attribute(f"{rows} > :nth-child(2)", "data-node")
+    assert texts(page, "#story h3")[0].startswith(f"Node {second}:")
+    page.keyboard.press("Escape")
+    assert page.evaluate("document.activeElement.dataset.node") == second
 
 
 def test_the_theme_follows_the_system(page):

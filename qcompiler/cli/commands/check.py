@@ -8,6 +8,7 @@ from typing import Any
 
 from qcompiler.cli.data_flags import add_data_flags, data_keywords, output_choice
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
+from qcompiler.cli.program import FAILED_CHECK
 from qcompiler.errors import OptionError
 from qcompiler.evaluating.baseline import Entry, read_entry, store_entries
 from qcompiler.evaluating.budgets import BUDGET_KEYS, nearest_project, read_project
@@ -15,8 +16,6 @@ from qcompiler.evaluating.gate import check
 from qcompiler.files import AnyPath, user_path
 from qcompiler.report.text import echo
 
-MISSED = 3
-"""The exit status."""
 _OTHERS = ("reference", "data", "baseline", "signature", "scores")
 _BUDGETS = {
     "max_latency_ms": ("MS", "predicted, for the whole model"),
@@ -76,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         stored = [f"The baseline is {'' if is_ok else 'not '}updated."] * bool(updates)
         echo("\n\n".join([*map(str, results), *stored]))
-    return 0 if is_ok else MISSED
+    return 0 if is_ok else FAILED_CHECK
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, dict[str, Any]]:

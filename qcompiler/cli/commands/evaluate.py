@@ -11,20 +11,19 @@ import msgspec
 
 from qcompiler.cli.data_flags import add_data_flags, data_keywords, output_choice
 from qcompiler.cli.flags import add_compile_flags, compile_keywords, option_files
+from qcompiler.cli.program import FAILED_CHECK
 from qcompiler.cli.worker_flags import add_worker_flags, worker_keywords
 from qcompiler.data.dataset import Data
 from qcompiler.errors import OptionError
 from qcompiler.evaluating.budgets import number
 from qcompiler.evaluating.evaluate import LAYER_SAMPLES, evaluate
 from qcompiler.evaluating.recipe import Recipe
-from qcompiler.evaluating.remedy import find_recipe
 from qcompiler.evaluating.result import Evaluation
+from qcompiler.evaluating.search import find_recipe
 from qcompiler.files import check_outputs, save, user_path
 from qcompiler.kinds import CSV, JSON, PAGE
 from qcompiler.report.text import echo, printable
 
-GOAL_MISSED = 3
-"""The exit status."""
 _FORMATS = {kind.suffix: kind for kind in (PAGE, CSV, JSON)}
 _GOALS = {"min_top1_agreement": "SHARE", "min_snr_db": "DB", "min_cosine": "SHARE"}
 
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_worker_flags(parser)
     add_data_flags(parser, with_labels=True)
     text = "The goal is 20 dB and, where there are classes, a top-1 agreement of 95%."
-    add = parser.add_argument_group("remedy", text).add_argument
+    add = parser.add_argument_group("recipe", text).add_argument
     add("--recipe", metavar="OUT.json", help="write a recipe for ai-edge-quantizer")
     for name, metavar in _GOALS.items():
         add(f"--{name.replace('_', '-')}", metavar=metavar, help="a goal for the recipe")
@@ -87,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     failed = [row for row in rows if row["error"]]
     for row in failed:
         print(printable(f"qcompiler: error: {row['model']}: {row['error']}"), file=sys.stderr)
-    return 1 if failed else GOAL_MISSED if recipe and not recipe.is_met else 0
+    return 1 if failed else FAILED_CHECK if recipe and not recipe.is_met else 0
 
 
 def _check_outputs(arguments: argparse.Namespace, data: Data) -> None:

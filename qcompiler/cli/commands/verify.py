@@ -4,8 +4,9 @@ import argparse
 import json
 from functools import partial
 
-from qcompiler.cli.data_flags import add_data_flags, given_data
+from qcompiler.cli.data_flags import add_data_flags, data_keywords, given_data
 from qcompiler.cli.flags import add_compile_flags, compile_keywords
+from qcompiler.cli.program import FAILED_CHECK
 from qcompiler.compiling.compiler import compile
 from qcompiler.compiling.sources import as_file
 from qcompiler.data.dataset import inputs_of
@@ -13,9 +14,6 @@ from qcompiler.report.text import echo
 from qcompiler.verifying.samples import worst_sample
 from qcompiler.verifying.text import verification_text
 from qcompiler.verifying.verify import MIN_SNR_DB, verify_context
-
-MISMATCH = 3
-"""The exit status. An error gives 1, and a wrong flag 2."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     context = compile(model, **compile_keywords(arguments))
     how = {name: vars(arguments)[name] for name in ("seed", "signature", "min_snr_db", "checked")}
     check = partial(verify_context, context, as_file(model)[0], **how)
-    if arguments.inputs or arguments.data is not None:
+    if arguments.inputs or arguments.data is not None or data_keywords(arguments):
         taken = inputs_of(context, signature)
         data = given_data(arguments, arguments.inputs, taken[0])
         result = worst_sample(check, data, *taken)
@@ -54,4 +52,4 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(result.to_dict(), indent=2))
     else:
         echo(verification_text(result, arguments.all))
-    return 0 if result.ok else MISMATCH
+    return 0 if result.ok else FAILED_CHECK
