@@ -37,9 +37,8 @@ MAX_BLOCKS = 1 << 26
 """In all of a program's block tables together."""
 
 MAX_LIST_FILE_BYTES = 256 << 20
-"""Of a list of samples, labels or classes, of budgets and of a baseline."""
+"""Of a list of samples, labels, classes or measurements, of budgets and of a baseline."""
 MAX_PICTURE_SIDE = 16_384
-MAX_MEASUREMENTS_FILE_BYTES = 16 << 20
 MAX_TARGET_FILE_BYTES = 1 << 20
 MAX_TCM_BYTES = 4 << 30
 MAX_HVX_THREADS = 256

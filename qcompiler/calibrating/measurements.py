@@ -1,17 +1,20 @@
 """A table of measured latencies. `docs/targets.md` describes it."""
 
 import csv
-import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from qcompiler.data.files import read_text
+from qcompiler.data.tables import Rows, table_rows
 from qcompiler.errors import InputError
 from qcompiler.files import AnyPath, user_path
-from qcompiler.limits import MAX_MEASUREMENTS_FILE_BYTES
 
 _TIME_COLUMNS = ("reference_ms", "latency_ms", "measured_ms")
 _LEAST_MS, _MOST_MS = 1e-3, 1e7
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+"""This comma may be either kind, so it is refused."""
 
 
 class Measurement(NamedTuple):
@@ -24,45 +27,41 @@ class Measurement(NamedTuple):
 
 def read_measurements(table: AnyPath, models: AnyPath | None = None) -> list[Measurement]:
     """Models' paths start from the folder `models`, or else from the table's own."""
-    path = user_path(table)
+    text = read_text(table, "the measurements")
     try:
-        if path.stat().st_size > MAX_MEASUREMENTS_FILE_BYTES:
-            raise InputError(f"it is over {MAX_MEASUREMENTS_FILE_BYTES} bytes")
-        return _rows(path.read_text("utf-8-sig"), user_path(models) if models else path.parent)
-    except OSError as error:
-        raise InputError(f"cannot read the measurements {table}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{table} is not UTF-8 text: save it as CSV in UTF-8") from error
+        return _rows(table_rows(text), user_path(models) if models else user_path(table).parent)
     except (InputError, csv.Error) as error:
         raise InputError(f"cannot use the measurements {table}: {error}") from error
 
 
-def _rows(text: str, folder: Path) -> list[Measurement]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    lines = (cells for line in reader if any(cells := [cell.strip() for cell in line]))
-    header = [name.lower().replace(" ", "_") for name in next(lines, [])]
-    times = [name for name in header if name in _TIME_COLUMNS]
-    if header.count("model") != 1 or len(times) != 1:
-        raise InputError("its first row must name the columns model and latency_ms, once each")
-    rows = []
-    for cells in lines:
+def _rows(rows: Rows, folder: Path) -> list[Measurement]:
+    lines = iter(rows)
+    for _, cells in lines:  # A title may stand above the header.
+        header = [re.sub(r"\W+", "_", name.lower()).strip("_") for name in cells]
+        times = [name for name in header if name in _TIME_COLUMNS]
+        if header.count("model") == len(times) == 1:
+            break
+    else:
+        raise InputError("its header must name the columns model and latency_ms, once each")
+    found = []
+    for line, cells in lines:
         try:
             if any(cells[len(header) :]):
                 raise InputError("it has more cells than the header: write decimals with a point")
-            rows.append(_measurement(dict(zip(header, cells, strict=False)), times[0], folder))
+            found.append(_measurement(dict(zip(header, cells, strict=False)), times[0], folder))
         except InputError as error:
-            raise InputError(f"line {reader.line_num}: {error}") from None
-    if not rows:
+            raise InputError(f"line {line}: {error}") from None
+    if not found:
         raise InputError("it has no rows")
-    return rows
+    return found
 
 
 def _measurement(row: Mapping[str, str], column: str, folder: Path) -> Measurement:
     if not row.get("model"):
         raise InputError("it names no model")
+    text = row.get(column, "").removesuffix("ms").strip()
     try:
-        milliseconds = float(row.get(column, ""))
+        milliseconds = float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))
     except ValueError:
         milliseconds = 0.0
     if not _LEAST_MS <= milliseconds <= _MOST_MS:

@@ -1,7 +1,6 @@
 """Each sample's label, from a table, a list, its folder or the sample itself."""
 
 import csv
-import io
 import os
 import re
 import unicodedata
@@ -17,6 +16,7 @@ import numpy as np
 from qcompiler.data.dataset import Data
 from qcompiler.data.files import LABEL_FILES, Stored, read_text
 from qcompiler.data.samples import Sample, named
+from qcompiler.data.tables import Rows, table_rows
 from qcompiler.errors import InputError
 from qcompiler.files import AnyPath, user_path
 from qcompiler.running.tensors import TensorSpec
@@ -85,7 +85,7 @@ class Labels:
             )
 
     def _find(self, sample: Sample, number: int) -> Any:
-        given = self._given or ()
+        given = () if self._given is None else self._given
         if not isinstance(given, Mapping):
             if number >= len(given):
                 raise InputError(f"{self.origin} has no label for it, as it has only {len(given)}")
@@ -188,28 +188,12 @@ def _read_labels(path: AnyPath) -> dict[str, str] | list[Any]:
         array = np.atleast_1d(Stored.at(user_path(path)).read())
         return [row.item() if row.size == 1 else row for row in array]
     try:
-        return _labels_of(_rows(read_text(path, "the labels")))
+        return _labels_of(table_rows(read_text(path, "the labels")))
     except (csv.Error, ValueError) as error:
         raise InputError(f"cannot use the labels {path}: {error}") from error
 
 
-def _rows(text: str) -> list[tuple[int, list[str]]]:
-    lines = [line for line in text.split("\n") if line.strip()]
-    # The delimiter is in most lines, while a title or a file's name may hold any other.
-    counts = {mark: sum(mark in line for line in lines) for mark in "\t;,|"}
-    delimiter = max(counts, key=counts.__getitem__)
-    if 2 * counts[delimiter] < len(lines):
-        delimiter = " " if all(re.search(r"\.\w+\s+\S", line) for line in lines[1:][-2:]) else ","
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
-
-
-def _is_comment(cells: Sequence[str]) -> bool:
-    return cells[0].startswith(("# ", "sep="))
-
-
-def _labels_of(rows: list[tuple[int, list[str]]]) -> dict[str, str] | list[Any]:
+def _labels_of(rows: Rows) -> dict[str, str] | list[Any]:
     columns, rows = _columns(rows)
     if not rows:
         raise ValueError("it has no rows")
@@ -217,12 +201,14 @@ def _labels_of(rows: list[tuple[int, list[str]]]) -> dict[str, str] | list[Any]:
     for line, cells in rows:
         *name, label = (cells[at] if at < len(cells) else "" for at in columns)
         key = _key(name[0] if name else line)
+        if label and not key:
+            raise ValueError(f"line {line} names no file")
         if label and labels.setdefault(key, label) != label:
             raise ValueError(f"line {line} gives {key} a second label")
     return labels if len(columns) > 1 else [labels.get(str(line), "") for line, _ in rows]
 
 
-def _columns(rows: list[tuple[int, list[str]]]) -> tuple[list[int], list[tuple[int, list[str]]]]:
+def _columns(rows: Rows) -> tuple[list[int], Rows]:
     """Return the columns of the files, if any, and of the labels, and the rows under the header."""
     width = max((sum(map(bool, cells)) for _, cells in rows), default=1)
     for at, (_, cells) in enumerate(rows[:20]):

@@ -55,6 +55,7 @@ def test_no_time_takes_a_figure_out_of_its_range_and_few_models_state_no_error(t
         "model,latency_ms\na.tflite,1.5\n",
         '\ufeffModel; Latency ms\r\n\r\n"a.tflite" ; 1.5\r\n;\r\n',
         "note\treference_ms\tmodel\nfast\t1.5\ta.tflite",
+        "sep=;\nTimes on my phone\nModel;Latency (ms)\na.tflite;1,5 ms\n",
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
@@ -68,7 +69,7 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
         ("model,ms\na,1", "must name the columns model and latency_ms"),
         ("model,latency_ms\n", "it has no rows"),
         ("model,latency_ms\na,1,5", "line 2: it has more cells than the header"),
-        ("model;latency_ms\na;1,5", "line 2: latency_ms is '1,5'"),
+        ("model;latency_ms\na;1,500", "line 2: latency_ms is '1,500'"),
         ("model,latency_ms\na,nan", "line 2: latency_ms is 'nan'"),
         ("model,latency_ms\n,1", "line 2: it names no model"),
         ("model,latency_ms\nabsent.tflite,1", "cannot calibrate on absent.tflite"),
