@@ -17,36 +17,12 @@ from qcompiler.files import save, user_path
 from qcompiler.kinds import BLOB, kind_of
 from qcompiler.qhpi import Array
 from qcompiler.runtime.bounds import check_manifest
-from qcompiler.runtime.manifest import (
-    Entry,
-    Graph,
-    Manifest,
-    NodeInfo,
-    Partition,
-    Refusal,
-    TensorInfo,
-)
+from qcompiler.runtime.manifest import Manifest
 from qcompiler.runtime.mapping import CHECKSUM_BYTES, MappedFile, WatchedFile, checksum
 from qcompiler.runtime.memory import allocate
 from qcompiler.runtime.migration import from_format_1
 from qcompiler.runtime.program import DDR_ALIGNMENT, Count
 from qcompiler.runtime.sections import sections_of
-
-__all__ = [
-    "FORMAT_VERSION",
-    "MAGIC",
-    "Blob",
-    "Entry",
-    "Graph",
-    "Manifest",
-    "NodeInfo",
-    "Partition",
-    "Refusal",
-    "TensorInfo",
-    "blob_chunks",
-    "read_blob",
-    "write_blob",
-]
 
 MAGIC = b"QCONTEXT"
 FORMAT_VERSION = 2

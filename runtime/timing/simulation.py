@@ -1,7 +1,6 @@
 """The event simulation of a schedule."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -60,7 +59,6 @@ class Timeline:
     starts: list[float]
     """By task."""
     ends: list[float]
-    _lengths: Sequence[float]
     _slice_starts: list[float]
     """The clock's."""
 
@@ -90,7 +88,7 @@ class Timeline:
                 )
             for width, start in zip(widths, starts, strict=False):
                 for lane in sorted(own, key=free.__getitem__)[:width]:
-                    free[lane] = start + self._lengths[index]
+                    free[lane] = start + task.cycles
                     spans.append(Span(index, *lanes[lane], start, free[lane]))
         return spans
 
@@ -119,7 +117,7 @@ class Timeline:
         if span.end == later.start and (span.unit == later.unit or waiter.unit == Unit.ALL):
             return span.end
         if task.work.ddr_bytes and waiter.work.ddr_bytes:
-            held = min(task.work.ddr_bytes / machine.ddr_bytes, self._lengths[span.task])
+            held = min(task.work.ddr_bytes / machine.ddr_bytes, task.cycles)
             if span.start + held == later.start:
                 return later.start
         return None
@@ -140,27 +138,17 @@ class Timeline:
                 shares[_primary(task)].add(task, span.end - span.start)
         return dict(shares)
 
-    @cached_property
-    def busy_cycles(self) -> dict[int | None, NodeTime]:
-        """Each node's time, summed over all threads."""
-        busy: dict[int | None, NodeTime] = defaultdict(NodeTime)
-        for span in self.spans:
-            task = self.program.tasks[span.task]
-            busy[_primary(task)].add(task, span.end - span.start)
-        return dict(busy)
 
-
-def simulate(program: Program, cycles: Sequence[float] | None = None) -> Timeline:
-    """Give the tasks to the clock in issue order. `cycles` replaces their own times."""
+def simulate(program: Program) -> Timeline:
+    """Give the tasks to the clock in issue order."""
     tasks, sync, clock = program.tasks, program.machine.sync_cycles, Clock(program.machine)
-    lengths = [task.cycles for task in tasks] if cycles is None else cycles
     starts, ends = [0.0] * len(tasks), [0.0] * len(tasks)
     for index in program.issue_order:
         task, first = tasks[index], len(clock.starts)
         ready = max(map(ends.__getitem__, task.waits)) + sync if task.waits else 0.0
-        ends[index] = clock.run(task, ready, lengths[index])
+        ends[index] = clock.run(task, ready, task.cycles)
         starts[index] = clock.starts[first]
-    return Timeline(program, starts, ends, lengths, clock.starts)
+    return Timeline(program, starts, ends, clock.starts)
 
 
 def retime(program: Program, machine: Machine) -> Program:

@@ -103,7 +103,7 @@ def test_a_timeline_is_consistent(seed):
     assert (
         sum(share.total for share in timeline.critical_cycles.values()) + FIXED == timeline.cycles
     )
-    assert timeline.busy_cycles[0].total == sum(task.cycles for task in program.tasks)
+    assert sum(span.end - span.start for span in spans) == sum(t.cycles for t in program.tasks)
     assert lower_bound_cycles(program) <= timeline.cycles
 
 
