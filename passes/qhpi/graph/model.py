@@ -1,6 +1,7 @@
 """A partition's graph, which makes nodes for packages and keeps their handles in check."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import Any
 
 from msgspec import Struct
@@ -63,8 +64,6 @@ class Graph:
         self.known_values: dict[object, Value] = {}
         self.errors: dict[int, str] = {}
         """The text of each error marker, by the number that its definition carries."""
-        self.memo: dict[object, Any] = {}
-        """What passes work out once, such as the kernels that suit some forms of operands."""
         self.options = {
             **settings.options,
             "tcm_size": settings.machine.tcm_bytes,
@@ -83,12 +82,14 @@ class Graph:
 
     def own(self, references: Sequence[OpRef]) -> list[Value]:
         self.check_handle(builds=True)
-        values = [ref for ref in references if isinstance(ref, Value) and ref.op.graph is self]
-        if len(values) != len(references):
-            raise PackageError(
-                "inputs must be tensors of this graph, such as op.inputs[0] or "
-                f"op.create(...).reference(), not {list(references)}"
-            )
+        values = []
+        for reference in references:
+            if not isinstance(reference, Value) or reference.op.graph is not self:
+                raise PackageError(
+                    "inputs must be tensors of this graph, such as op.inputs[0] or "
+                    f"op.create(...).reference(), not {list(references)}"
+                )
+            values.append(reference)
         return values
 
     def plain(self, definitions: Sequence[OutputDef]) -> Sequence[OutputDef]:
@@ -120,8 +121,9 @@ class Graph:
     def constant(self, array: Array, definition: OutputDef, sources: tuple[int, ...] = ()) -> Value:
         key = (definition, array.tobytes()) if array.nbytes <= _MOST_SHARED_BYTES else None
         if (value := self.known_values.get(key)) is None:
-            data = array.view(definition.type.dtype).reshape(definition.shape)
-            value = Node(self, CONSTANT, (), [definition], data, sources).results[0]
+            if array.shape != definition.shape or array.dtype != definition.type.dtype:
+                array = array.view(definition.type.dtype).reshape(definition.shape)
+            value = Node(self, CONSTANT, (), [definition], array, sources).results[0]
             if key:
                 self.known_values[key] = value
         return value
@@ -133,8 +135,8 @@ class Graph:
         # Every row of tiles asks for the same weights, and must find them already in TCM.
         key = (value, start, extent)
         if key not in self.known_values:
-            box = tuple(slice(at, at + size) for at, size in zip(start, extent, strict=True))
-            self.known_values[key] = self.constant(value.data[box], definition, value.op.sources)
+            box = tuple(map(slice, start, map(add, start, extent)))
+            self.known_values[key] = self.constant(value.op.detail[box], definition, value.op.sources)
         return self.known_values[key]
 
     def nodes(self) -> list[Node]:

@@ -1,5 +1,6 @@
 """Nodes and their values, which are also the `Op` and `OpRef` that packages see."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,28 +35,28 @@ CONSTANT, SHAPE, ERROR = "$Const", "$Shape", "$Error"
 SLICE, CONCAT, MULTI_OUTPUT = "$Slice", "$Concat", "$MultiOutput"
 VIEW, COPY = "$View", "$Copy"
 
+_NAMED = (CONSTANT, SHAPE, ERROR, RETURN)
 _MOST_DIMENSIONS = 6
+
+Form = tuple[ElementType, int, bool, bool]
+"""All that signatures ask of a tensor: its type, its rank, and whether it is single and constant."""
 
 
 class Value:
     """One result of a node."""
 
     __slots__ = (
-        "definition",
-        "layout",
-        "memory",
-        "op",
-        "output_number",
-        "regions",
-        "shape",
-        "users",
+        *("definition", "form", "is_constant", "layout", "memory", "op"),
+        *("output_number", "quant", "regions", "shape", "type", "users"),
     )
 
     def __init__(self, op: "Node", output_number: int, definition: OutputDef) -> None:
         self.op = op
         self.output_number = output_number
         self.definition = definition
-        self.shape = definition.shape
+        self.type, self.shape, self.quant = element, shape, _ = definition
+        self.is_constant = op.kind == CONSTANT
+        self.form: Form = element, len(shape), math.prod(shape) == 1, self.is_constant
         self.layout: AnyLayout = Layout.ANY
         self.memory = MemLoc.DDR_OR_TCM
         self.regions: tuple[tuple[Any, ...], ...] = ()
@@ -67,27 +68,16 @@ class Value:
         return f"<{self.type.name}{list(self.shape)} from {self.op.kind}>"
 
     @property
-    def type(self) -> ElementType:
-        return self.definition.type
-
-    @property
-    def quant(self) -> QuantParameters:
-        return self.definition.quant
-
-    @property
-    def is_constant(self) -> bool:
-        return self.op.kind == CONSTANT
-
-    @property
     def consumers(self) -> Sequence["Node"]:
         self.op.graph.check_handle()
         return tuple(dict.fromkeys(self.users))
 
     @property
     def data(self) -> Array:
-        if self.op.kind != CONSTANT:
+        if not self.is_constant:
             raise PackageError(f"{self} is not a constant")
-        return np.asarray(self.op.detail)
+        array: Array = self.op.detail
+        return array
 
     @property
     def parameter(self) -> tuple[int, ...]:
@@ -151,9 +141,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        if self.kind in (CONSTANT, SHAPE, ERROR, RETURN):
-            return self.kind
-        is_visible = self.is_package_op and self.graph.may_name(self.kind)
+        is_visible = self.graph.may_name(self.kind) if self.is_package_op else self.kind in _NAMED
         return self.kind if is_visible else "<internal>"
 
     @property

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from qcompiler.passes.qhpi.graph.model import Graph
-from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Origins, Value
+from qcompiler.passes.qhpi.graph.nodes import Node, Origins, Value
 from qcompiler.passes.qhpi.graph.passes import GraphPass
 from qcompiler.passes.qhpi.kernels.matching import (
     Candidate,
@@ -52,14 +52,24 @@ def choose_layouts(graph: Graph) -> None:
     def conversion(read: _Read, made: AnyLayout) -> float:
         if made == read.layout:
             return 0
-        sizes = (stored_bytes(read.value.definition, layout) for layout in (made, read.layout))
-        return launch_bytes + sum(sizes)
+        definition = read.value.definition
+        sizes = stored_bytes(definition, made) + stored_bytes(definition, read.layout)
+        return launch_bytes + sizes
+
+    sources = {
+        op: [
+            (at, origin)
+            for at, operand in enumerate(op.operands)
+            if not operand.is_constant
+            for origin in origins[operand]
+        ]
+        for op in options
+    }
 
     def reads(op: Node, option: Candidate) -> list[_Read]:
         return [
             _Read(origin, option.input_layouts[at])
-            for at, operand in enumerate(op.operands)
-            for origin in origins[operand]
+            for at, origin in sources[op]
             if not takes_any_layout(option.inputs[at])
         ]
 
@@ -83,7 +93,8 @@ def choose_layouts(graph: Graph) -> None:
     for op, own in options.items():
         costs = [0.0]
         if len(own) > 1:
-            costs = [_padded_bytes(op, o) + sum(map(supply, reads(op, o))) for o in own]
+            sizes = zip(own, _padded_bytes(op, own), strict=True)
+            costs = [size + sum(map(supply, reads(op, option))) for option, size in sizes]
         least = min(costs)
         totals[op] = [cost - least for cost in costs]
 
@@ -92,8 +103,8 @@ def choose_layouts(graph: Graph) -> None:
         for origin in origins[output]:
             demands[origin.op][_Read(origin, flat_layout(len(origin.shape)))] = None
     for op, own in reversed(options.items()):
-        costs, wanted = totals[op], demands[op] if len(own) > 1 else ()
-        for at, option in enumerate(own):
+        costs, wanted = totals[op], demands[op]
+        for at, option in enumerate(own if len(own) > 1 else ()):
             made = option.output_layouts
             costs[at] += sum([conversion(read, made[read.value.output_number]) for read in wanted])
         chosen = own[costs.index(min(costs))]
@@ -121,9 +132,10 @@ def _options(graph: Graph) -> dict[Node, list[Candidate]]:
     return options
 
 
-def _padded_bytes(op: Node, option: Candidate) -> int:
-    return sum(
-        stored_bytes(value.definition, layout)
-        for value, layout in zip(op.operands + op.results, option.layouts, strict=True)
-        if value.op.kind != CONSTANT or value.definition.size > 1
-    )
+def _padded_bytes(op: Node, options: list[Candidate]) -> list[int]:
+    counted = [
+        (at, value.definition)
+        for at, value in enumerate(op.operands + op.results)
+        if not value.is_constant or value.definition.size > 1
+    ]
+    return [sum([stored_bytes(own, option.layouts[at]) for at, own in counted]) for option in options]

@@ -1,17 +1,27 @@
 """Which kernels accept an op: by signature and predicate, and never by cost."""
 
-import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
 
 from qcompiler.errors import NoKernelError
 from qcompiler.passes.qhpi.graph.callbacks import call
-from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Node, Value
+from qcompiler.passes.qhpi.graph.nodes import Form, Node, Value
 from qcompiler.passes.qhpi.kernels.tensors import unplaced
 from qcompiler.passes.settings import Settings
-from qcompiler.qhpi import AnyLayout, Kernel, Layout, MemLoc, Resource, Signature, Tensor
+from qcompiler.qhpi import (
+    AnyLayout,
+    Kernel,
+    Layout,
+    MemLoc,
+    OpInfo,
+    OutputDef,
+    Resource,
+    Signature,
+    Tensor,
+)
 from qcompiler.qhpi.layouts import is_flat, stored_bytes
 
 
@@ -24,29 +34,37 @@ class Candidate(Struct, frozen=True):
     outputs: Sequence[Signature]
     input_layouts: tuple[AnyLayout, ...]
     output_layouts: tuple[AnyLayout, ...]
-
-    @property
-    def layouts(self) -> tuple[AnyLayout, ...]:
-        return self.input_layouts + self.output_layouts
+    layouts: tuple[AnyLayout, ...]
+    """Those of the inputs, then those of the outputs."""
 
 
-def candidates(op: Node) -> list[Candidate]:
+class _Operands(Struct, frozen=True):
+    inputs: Sequence[OutputDef]
+    outputs: Sequence[OutputDef]
+    are_constant: Sequence[bool]
+
+
+def candidates(op: Node) -> Sequence[Candidate]:
     """Return the kernels that the signatures allow, those with the preferred layouts first."""
-    forms = [
-        (v.definition.type, len(v.shape), math.prod(v.shape) == 1, v.op.kind == CONSTANT)
-        for v in op.operands + op.results
+    forms = [value.form for value in op.operands + op.results]
+    return _candidates(op.info, op.machine.has_hmx, op.prefers, len(op.operands), *forms)
+
+
+@lru_cache(maxsize=1 << 12)
+def _candidates(
+    info: OpInfo, has_hmx: bool, prefers: int | None, input_count: int, *forms: Form
+) -> Sequence[Candidate]:
+    if prefers is not None:
+        found = _candidates(info, has_hmx, None, input_count, *forms)
+        preferred = [own.layouts for own in found if own.position == prefers]
+        return sorted(found, key=lambda own: own.layouts not in preferred)
+    alike = [OutputDef(kind, (1 if is_single else 2,) * rank) for kind, rank, is_single, _ in forms]
+    operands = _Operands(alike[:input_count], alike[input_count:], [form[3] for form in forms])
+    return [
+        _candidate(operands, at, kernel)
+        for at, kernel in enumerate(info.kernels)
+        if not _mismatch(operands, kernel, has_hmx)
     ]
-    key = (op.kind, len(op.results), *forms)
-    if (orders := op.graph.memo.get(key)) is None:
-        kernels = enumerate(op.info.kernels)
-        found = [_candidate(op, at, kernel) for at, kernel in kernels if not _mismatch(op, kernel)]
-        orders = op.graph.memo[key] = {None: found}
-    if op.prefers not in orders:
-        found = orders[op.prefers] = list(orders[None])
-        for preferred in [c for c in found if c.position == op.prefers]:
-            found.sort(key=lambda candidate: candidate.layouts != preferred.layouts)
-    ordered: list[Candidate] = orders[op.prefers]
-    return ordered
 
 
 def matches(op: Node) -> Iterator[Candidate]:
@@ -57,8 +75,11 @@ def matches(op: Node) -> Iterator[Candidate]:
 def no_kernel_error(ops: Sequence[Node]) -> NoKernelError:
     reasons: dict[int, str] = {}
     for op in ops:
+        inputs, outputs = ([v.definition for v in side] for side in (op.operands, op.results))
+        operands = _Operands(inputs, outputs, [v.is_constant for v in op.operands + op.results])
+        has_hmx = op.machine.has_hmx
         faults = [
-            f"{kernel.name}: {_mismatch(op, kernel) or 'its predicate refuses'}"
+            f"{kernel.name}: {_mismatch(operands, kernel, has_hmx) or 'its predicate refuses'}"
             for kernel in op.info.kernels
         ]
         listed = "; ".join(dict.fromkeys(faults)) or "it has none, and no rewrite replaced it"
@@ -73,53 +94,46 @@ def memory_for(value: Value, signature: Signature, layout: AnyLayout, settings: 
         return MemLoc.DDR_ONLY
     if signature.mem_placement != MemLoc.DDR_OR_TCM:
         return signature.mem_placement
+    if value.is_constant:
+        return MemLoc.DDR_ONLY
     is_large = stored_bytes(value.definition, layout) > settings.machine.tcm_bytes // 4
-    return MemLoc.DDR_ONLY if is_large or value.op.kind == CONSTANT else MemLoc.TCM_ONLY
+    return MemLoc.DDR_ONLY if is_large else MemLoc.TCM_ONLY
 
 
-def _mismatch(op: Node, kernel: Kernel) -> str | None:
-    if kernel.resources == Resource.HMX and not op.machine.has_hmx:
+def _mismatch(operands: _Operands, kernel: Kernel, has_hmx: bool) -> str | None:
+    if kernel.resources == Resource.HMX and not has_hmx:
         return "the machine has no HMX"
-    outputs, inputs = [v.definition for v in op.results], [v.definition for v in op.operands]
-    problem = kernel.mismatch(outputs, inputs)
-    return problem or (_beyond_hmx(op, kernel) if kernel.resources == Resource.HMX else None)
+    problem = kernel.mismatch(operands.outputs, operands.inputs)
+    return problem or (_beyond_hmx(operands, kernel) if kernel.resources == Resource.HMX else None)
 
 
-def _beyond_hmx(op: Node, kernel: Kernel) -> str | None:
-    for role, values, signatures in (
-        ("input", op.operands, kernel.input_signatures(len(op.operands))),
-        ("output", op.results, kernel.output_signatures(len(op.results))),
+def _beyond_hmx(operands: _Operands, kernel: Kernel) -> str | None:
+    for role, given, signatures in (
+        ("input", operands.inputs, kernel.input_signatures(len(operands.inputs))),
+        ("output", operands.outputs, kernel.output_signatures(len(operands.outputs))),
     ):
-        for position, (value, signature) in enumerate(zip(values, signatures, strict=True)):
-            is_parameter = value.is_constant and is_flat(signature.layout_for(value.definition))
-            if signature.mem_placement == MemLoc.DDR_ONLY and value.type.size and not is_parameter:
-                return f"{role} {position} is DDR_ONLY, which on HMX only a flat constant can be"
+        for at, (own, signature) in enumerate(zip(given, signatures, strict=True)):
+            is_constant = role == "input" and operands.are_constant[at]
+            is_parameter = is_constant and is_flat(signature.layout_for(own))
+            if signature.mem_placement == MemLoc.DDR_ONLY and own.type.size and not is_parameter:
+                return f"{role} {at} is DDR_ONLY, which on HMX only a flat constant can be"
     return None
 
 
-def _candidate(op: Node, position: int, kernel: Kernel) -> Candidate:
-    inputs = kernel.input_signatures(len(op.operands))
-    outputs = kernel.output_signatures(len(op.results))
+def _candidate(operands: _Operands, position: int, kernel: Kernel) -> Candidate:
+    inputs = kernel.input_signatures(len(operands.inputs))
+    outputs = kernel.output_signatures(len(operands.outputs))
     if kernel.resources == Resource.HMX:
         inputs, outputs = list(map(_for_hmx, inputs)), list(map(_for_hmx, outputs))
-    return Candidate(
-        position,
-        kernel,
-        inputs,
-        outputs,
-        _layouts(inputs, op.operands),
-        _layouts(outputs, op.results),
-    )
+    read = tuple(map(Signature.layout_for, inputs, operands.inputs))
+    written = tuple(map(Signature.layout_for, outputs, operands.outputs))
+    return Candidate(position, kernel, inputs, outputs, read, written, read + written)
 
 
 def _for_hmx(signature: Signature) -> Signature:
     """HMX cannot reach DDR, so only what asks to stay there does: its parameters."""
     is_free = signature.mem_placement == MemLoc.DDR_OR_TCM
     return signature._replace(mem_placement=MemLoc.TCM_ONLY) if is_free else signature
-
-
-def _layouts(signatures: Sequence[Signature], values: Sequence[Value]) -> tuple[AnyLayout, ...]:
-    return tuple([s.layout_for(v.definition) for s, v in zip(signatures, values, strict=True)])
 
 
 def passes_predicate(op: Node, candidate: Candidate) -> bool:

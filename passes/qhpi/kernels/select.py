@@ -87,10 +87,12 @@ class _Selector:
         places = [self._place(value, *own) for value, own in zip(op.operands, wanted, strict=True)]
         in_place = [is_there for _, _, is_there in places]
         if self._settings.has_tcm:
-            held = sum(_tcm_bytes(r.definition, r.layout, r.memory) for r in op.results)
+            in_tcm = [result for result in op.results if result.memory == TCM]
+            held = sum([in_pages(stored_bytes(own.definition, own.layout)) for own in in_tcm])
             for value, (layout, memory, is_there) in zip(op.operands, places, strict=True):
-                tiles = value.op.operands if value.op.kind == VIEW and is_there else [value]
-                held += sum(_tcm_bytes(tile.definition, layout, memory) for tile in tiles)
+                if memory == TCM:
+                    for tile in value.op.operands if value.op.kind == VIEW and is_there else [value]:
+                        held += in_pages(stored_bytes(tile.definition, layout))
             if held > _MOST_HELD * self._settings.machine.tcm_bytes:
                 self._needs[op] = footprint(op).needed
                 in_place = [
@@ -200,7 +202,3 @@ class _Selector:
         node.results[0].layout, node.results[0].memory = layout, memory
         self._ops.append(node)
         return node.results[0]
-
-
-def _tcm_bytes(definition: OutputDef, layout: AnyLayout, memory: MemLoc) -> int:
-    return in_pages(stored_bytes(definition, layout)) if memory == TCM else 0
