@@ -30,7 +30,7 @@ from qcompiler.passes.qhpi.graph.model import Graph
 from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
-from qcompiler.passes.tfl.fold import FoldPass
+from qcompiler.passes.tfl.fold import FoldPass, fold_module
 from qcompiler.passes.tfl.judge import obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts
 from qcompiler.passes.tfl.regions import (
@@ -122,9 +122,11 @@ class Pipeline:
             module = source.module()
             configure(module, self.settings, self.registry)
         self._after(IMPORT, module)
-        self._apply(FoldPass(), module)
+        with self._timer(FoldPass.name):
+            folded = fold_module(module)
+        self._after(FoldPass.name, module)
         with self._timer(PartitionPass.name):
-            views = partition_module(module)
+            views = partition_module(module, () if self._is_watched(_ON_TFL) else folded)
         self._after(PartitionPass.name, module)
         if self._is_watched(_ON_TFL):
             views = entry_views(module)
@@ -157,11 +159,10 @@ class Pipeline:
         with self._timer(LowerPass.name):
             lowered = list(lowered_graphs(module, views))
         for graph in lowered:
-            graph.settle()
             for graph_pass in _ON_WHOLE_OPS[1:]:
                 with self._timer(graph_pass.name):
-                    graph_pass.transform(graph)
                     graph.settle()
+                    graph_pass.transform(graph)
         return lowered
 
     def _plan(

@@ -190,7 +190,7 @@ class NodeOp(TflOp):
         **options: Any,
     ) -> None:
         types = [result] if isinstance(result, TensorType) else result
-        values = [SSAValue.get(operand) for operand in operands]
+        values = [own if isinstance(own, SSAValue) else SSAValue.get(own) for own in operands]
         super().__init__(operands=values, result_types=types, location=location)
         for key, value in options.items():
             if not (option := self.OPTIONS.get(key) or self.COMMON.get(key)):

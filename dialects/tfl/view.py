@@ -78,9 +78,10 @@ class View:
 
     def write_types(self) -> None:
         """Give each value the type that its record now has."""
-        for value, tensor in self._tensors.items():
+        for value, tensor in list(self._tensors.items()):
             if type_of(value).data != description_of(tensor):
-                Rewriter.replace_value_with_new_type(value, TensorType.of_tensor(tensor))
+                new = Rewriter.replace_value_with_new_type(value, TensorType.of_tensor(tensor))
+                self._tensors[new] = self._tensors.pop(value)
 
     def write_numbers(self) -> None:
         """Note each node's number in its location, and each result's in its names."""

@@ -5,10 +5,11 @@ rows or of one group of channels, and those that share some become ranges of one
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 import xxhash
+from msgspec import Struct
 from msgspec.structs import replace
 
 from qcompiler.passes.htp.placement.builder import Placed
@@ -25,10 +26,18 @@ _Tile = tuple[bytes, ...]
 """The digests of a tile's granules."""
 
 
+class _Granule(Struct, frozen=True):
+    """A range of the first tile that has it."""
+
+    tile: Array
+    start: int
+    stop: int
+
+
 class Emitter:
     def __init__(self) -> None:
         self._positions: dict[_Tile, int] = {}
-        self._granules: dict[bytes, Array] = {}
+        self._granules: dict[bytes, _Granule] = {}
         self._next: dict[bytes, bytes] = {}
         self._previous: dict[bytes, bytes] = {}
         self._apart: dict[_Tile, Array] = {}
@@ -50,15 +59,17 @@ class Emitter:
         places: dict[bytes, tuple[Array, int, int]] = {}
         for head in [digest for digest in self._granules if digest not in self._previous]:
             chain = list(self._chain(head))
-            pieces = [self._granules.pop(digest) for digest in chain]
-            whole, borders = joined(pieces), accumulate((p.size for p in pieces), initial=0)
+            granules = [self._granules.pop(digest) for digest in chain]
+            whole = joined(_runs(granules))
+            borders = accumulate([own.stop - own.start for own in granules], initial=0)
             places |= {d: (whole, *span) for d, span in zip(chain, pairwise(borders), strict=True)}
 
         def data(tile: _Tile) -> Array:
             if tile in self._apart:
                 return self._apart[tile]
             if tile[0] not in places:  # Tiles that follow each other in a circle.
-                return np.concatenate([self._granules[digest] for digest in tile])
+                granules = map(self._granules.__getitem__, tile)
+                return np.concatenate([own.tile[own.start : own.stop] for own in granules])
             whole, start, _ = places[tile[0]]
             return whole[start : places[tile[-1]][2]]
 
@@ -67,13 +78,13 @@ class Emitter:
     def _store(self, values: Array, layout: AnyLayout) -> int:
         data = packed(values, layout)
         step = _granule_bytes(values, layout, data.size)
-        pieces = [data[at : at + step] for at in range(0, data.size, step)] or [data]
-        tile = tuple([xxhash.xxh3_128_digest(piece.data) for piece in pieces])
+        spans, memory = [*pairwise([*range(0, data.size or 1, step), data.size])], data.data
+        tile = tuple([xxhash.xxh3_128_digest(memory[start:stop]) for start, stop in spans])
         if tile not in self._positions:
             self._positions[tile] = len(self._positions)
             if self._link(tile):
-                for digest, piece in zip(tile, pieces, strict=True):
-                    self._granules.setdefault(digest, piece)
+                for digest, span in zip(tile, spans, strict=True):
+                    self._granules.setdefault(digest, _Granule(data, *span))
             else:
                 self._apart[tile] = data
         return self._positions[tile]
@@ -91,6 +102,12 @@ class Emitter:
         while digest:
             yield digest
             digest = self._next.get(digest)
+
+
+def _runs(chain: Sequence[_Granule]) -> list[Array]:
+    """Return the bytes of a chain. Neighbours that are of one tile lie side by side in it."""
+    runs = [list(run) for _, run in groupby(chain, lambda granule: id(granule.tile))]
+    return [run[0].tile[run[0].start : run[-1].stop] for run in runs]
 
 
 def _granule_bytes(values: Array, layout: AnyLayout, nbytes: int) -> int:

@@ -19,7 +19,7 @@ from qcompiler.passes.qhpi.kernels.select import SelectKernelsPass
 from qcompiler.passes.qhpi.rewrite import LateRewritePass
 from qcompiler.passes.qhpi.tiling.tile import TilePass
 from qcompiler.runtime.program import Program, Purpose
-from qcompiler.runtime.timing.bound import lower_bound_cycles
+from qcompiler.runtime.timing.bound import busiest_cycles, lower_bound_cycles
 
 Timer = Callable[[str], AbstractContextManager[None]]
 
@@ -103,4 +103,5 @@ def _overflows(program: Program) -> bool:
 def _is_slack(program: Program, end: float) -> bool:
     """The bound leaves out spills, so it says nothing of the tiles of a program that has some."""
     cycles = end + program.machine.graph_cycles
-    return not _overflows(program) and cycles > _SLACK * lower_bound_cycles(program)
+    bounds = (busiest_cycles, lower_bound_cycles)  # The quick one mostly decides.
+    return not _overflows(program) and all(cycles > _SLACK * bound(program) for bound in bounds)

@@ -1,10 +1,12 @@
 """Fused activations, which travel as a clamp on an op's stored results."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Rule, Support
-from qcompiler.qhpi import Array, OpRef, OutputDef
+from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, QuantParameters
 from qcompiler.tflite.records import Node
 
 BOUNDS = {
@@ -19,13 +21,23 @@ BOUNDS = {
 
 def stored_bounds(activation: str, result: OutputDef) -> Array:
     """Return the lowest and highest stored value that an activation lets through."""
-    real, dtype = np.array(BOUNDS[activation]), result.type.dtype
-    if result.type.is_float:
-        return real.astype(dtype)
-    if result.type.is_quantized:
-        return result.quant.quantize(real, dtype)
-    low, high = BOUNDS[activation]
-    return np.array([max(low, np.iinfo(dtype).min), min(high, np.iinfo(dtype).max)], dtype)
+    is_unbounded = BOUNDS[activation] == BOUNDS["NONE"] and 0 < result.quant.stepsize < np.inf
+    return _stored_bounds(
+        activation, result.type, QuantParameters() if is_unbounded else result.quant
+    )
+
+
+@lru_cache(maxsize=1 << 8)
+def _stored_bounds(activation: str, element: ElementType, quant: QuantParameters) -> Array:
+    (low, high), dtype = BOUNDS[activation], element.dtype
+    if element.is_quantized:
+        bounds = quant.quantize(np.array([low, high]), dtype)
+    elif element.is_float:
+        bounds = np.array([low, high], dtype)
+    else:
+        bounds = np.array([max(low, np.iinfo(dtype).min), min(high, np.iinfo(dtype).max)], dtype)
+    bounds.flags.writeable = False
+    return bounds
 
 
 def clamp(builder: Builder, node: Node, foldable: bool = False) -> OpRef:

@@ -22,6 +22,8 @@ def broadcast_shapes(count: int | None) -> Callable[[Node], list[Shape]]:
         given = len(node.inputs), len(node.outputs)
         check(node, given == (wanted, 1), f"it takes {wanted} inputs and gives one result")
         own = [node.input(position).shape for position in range(wanted)]
+        if len(distinct := {*own} - {()}) == 1:
+            return [*distinct]
         rank, shape = max(map(len, own)), []
         for sizes in zip(*((1,) * (rank - len(each)) + each for each in own), strict=True):
             size, *others = {*sizes} - {1} or {1}

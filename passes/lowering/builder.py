@@ -65,16 +65,20 @@ class Builder:
         """The narrow weights that the node being lowered stores wider, and why."""
         self.caches: Collection[Tensor] = ()
         """The partition's outputs, and those of its inputs that one node reads, once."""
+        self._definitions: dict[Tensor, OutputDef] = {}
         self._values: dict[int, OpRef] = {}
         self._casts: dict[tuple[OpRef, OutputDef], OpRef] = {}
 
     def definition(self, tensor: Tensor) -> OutputDef:
         """Describe a tensor as ops compute on it: int8 as QUINT8, and floats as `float_type`."""
-        element, shape, quant = edge_definition(tensor)
-        if element == ElementType.QINT8:
-            raised = QuantParameters(quant.zero_offset + 128, quant.stepsize)
-            return OutputDef(ElementType.QUINT8, shape, raised)
-        return OutputDef(self.float_type if element.is_float else element, shape, quant)
+        if (definition := self._definitions.get(tensor)) is None:
+            element, shape, quant = edge_definition(tensor)
+            if element == ElementType.QINT8:
+                element = ElementType.QUINT8
+                quant = QuantParameters(quant.zero_offset + 128, quant.stepsize)
+            element = self.float_type if element.is_float else element
+            definition = self._definitions[tensor] = OutputDef(element, shape, quant)
+        return definition
 
     def value(self, tensor: Tensor) -> OpRef:
         """Return a tensor as `definition` describes it."""
@@ -101,8 +105,9 @@ class Builder:
 
     def constant(self, data: Array, definition: OutputDef | None = None) -> OpRef:
         """Make a constant of `data`, without a copy: do not change the array afterwards."""
-        frozen = np.asarray(data).view()
-        frozen.flags.writeable = False
+        if (frozen := np.asarray(data)).flags.writeable:
+            frozen = frozen.view()
+            frozen.flags.writeable = False
         return self.root.create_constant(frozen, definition)
 
     def parameter(self, *values: int) -> OpRef:

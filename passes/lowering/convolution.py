@@ -27,7 +27,7 @@ _ORDERS = {
 def _weight_shape(node: Node) -> Shape:
     order = _ORDERS[node.op]
     shape = shape_of_rank(node, node.input(1), len(order))
-    return tuple(shape[dim] for dim in order)
+    return tuple([shape[dim] for dim in order])
 
 
 def _weights(builder: Builder, node: Node) -> OpRef:

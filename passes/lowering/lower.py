@@ -33,7 +33,7 @@ from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.partition import NpuPartition, npu_partitions
 from qcompiler.passes.tfl.regions import read_verdicts
 from qcompiler.passes.tfl.support import is_folded
-from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef
+from qcompiler.qhpi import DEFAULT_PACKAGE, ElementType, OpRef, OutputDef
 from qcompiler.runtime.program import DECLINED_STAGE, WIDENED_STAGE
 from qcompiler.tflite import records
 
@@ -86,10 +86,9 @@ def _results(part: NpuPartition) -> list[records.Tensor]:
 
 def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
     """Rewrite the partitions' dilated convolutions, and return the ops that now stand for them."""
-    partitions = (op for op in subgraph.block.ops if isinstance(op, tfl.PartitionOp))
-    if not (
-        regions := [op.regions[0] for op in partitions if any(map(_is_batch_to_space, op.walk()))]
-    ):
+    bodies = (op.regions[0] for op in subgraph.block.ops if isinstance(op, tfl.PartitionOp))
+    regions = [body for body in bodies if any(map(_has_batch_to_space, body.block.ops))]
+    if not regions:
         return set()
     from qcompiler.passes.lowering.dilation import DilateConvolution
 
@@ -99,8 +98,8 @@ def _dilate(subgraph: tfl.SubgraphOp) -> set[object]:
     return pattern.made
 
 
-def _is_batch_to_space(op: Operation) -> bool:
-    return op.name == "tfl.batch_to_space_nd"
+def _has_batch_to_space(op: Operation) -> bool:
+    return any(own.name == "tfl.batch_to_space_nd" for own in (op.walk() if op.regions else [op]))
 
 
 def _lower(
@@ -188,9 +187,9 @@ def _bind(
     for tensor, value in zip(node.outputs, results, strict=True):
         if value.op.kind == ERROR:
             raise PackageError(f"cannot lower {node}: {value.op.detail}")
-        wanted = builder.definition(tensor)._replace(type=value.type)
-        if value.definition != wanted:  # A view of an input, under another quantization.
-            value = cast(Value, builder.op(_RESHAPE, [value], wanted))
+        _, shape, quant = builder.definition(tensor)
+        if (value.shape, value.quant) != (shape, quant):  # A view of an input, quantized otherwise.
+            value = cast(Value, builder.op(_RESHAPE, [value], OutputDef(value.type, shape, quant)))
         if tensor.index >= 0 and not value.is_constant:
             value.regions += ((tensor.index, (0,) * len(value.shape)),)
         builder.bind(tensor, value)

@@ -17,11 +17,11 @@ def check(node: Node, condition: object, problem: str) -> None:
 def integers(node: Node, position: int, count: int | None = None) -> Shape:
     """Return the values of a constant input, of which there must be `count`."""
     tensor = node.input(position)
-    is_integral = tensor.values.dtype.kind in "iub"
-    check(node, is_integral, f"{tensor} holds {tensor.type.lower()}, not integers")
-    size = tensor.values.size
-    check(node, count in (None, size), f"{tensor} has {size} values, not {count}")
-    return tuple(map(int, tensor.values.flat))
+    if (values := tensor.values).dtype.kind not in "iub":
+        raise ModelError(f"{node}: {tensor} holds {tensor.type.lower()}, not integers")
+    if count not in (None, values.size):
+        raise ModelError(f"{node}: {tensor} has {values.size} values, not {count}")
+    return tuple(map(int, values.ravel().tolist()))
 
 
 def sizes(node: Node, position: int, count: int | None = None) -> Shape:

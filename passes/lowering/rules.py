@@ -13,7 +13,7 @@ LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 
 
 def operands(node: Node) -> list[Tensor]:
-    return [*node.present_inputs, *node.outputs]
+    return [*filter(None, node.inputs), *node.outputs]
 
 
 def lstm_state(node: Node) -> list[Tensor]:
@@ -119,8 +119,8 @@ GENERAL_RULES = (
         "Tensors must not keep state between runs, apart from an LSTM's own.",
         "Pass the state in and out of the model.",
         first_offender(
-            lambda node: [tensor for tensor in operands(node) if tensor not in lstm_state(node)],
-            lambda t: "is a variable" if t.is_variable else None,
+            lambda node: [t for t in operands(node) if t.is_variable and t not in lstm_state(node)],
+            lambda _: "is a variable",
         ),
     ),
     Rule(

@@ -29,8 +29,8 @@ class WindowGeometry(NamedTuple):
 def geometry(node: Node, sizes: Sequence[int], kernel: Sequence[int]) -> WindowGeometry:
     """Slide a kernel over the spatial `sizes`, two or three, as the node's options say."""
     axes = "dhw"[-len(sizes) :]
-    stride = tuple(int(node.options[f"stride_{axis}"]) for axis in axes)
-    dilation = tuple(int(node.options.get(f"dilation_{axis}_factor", 1)) for axis in axes)
+    stride = tuple([node.options[f"stride_{axis}"] for axis in axes])
+    dilation = tuple([node.options.get(f"dilation_{axis}_factor", 1) for axis in axes])
     for name, values in (("kernel size", kernel), ("stride", stride), ("dilation", dilation)):
         if min(values) < 1:
             raise ModelError(f"{node} has the {name} {tuple(values)}, which must be positive")

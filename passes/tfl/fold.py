@@ -16,9 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from xdsl.context import Context
 from xdsl.dialects.builtin import ArrayAttr, ModuleOp, UnitAttr
-from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from qcompiler.dialects.constants import Constant, ConstantAttr
 from qcompiler.dialects.tfl.view import View, entry_views, model_of
@@ -48,37 +46,36 @@ class FoldPass(ModulePass):
     name = "tfl-fold"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        settings, registry = configuration(op)
-        dissolve_partitions(op)
-        views: list[View] = []
-        if settings.runtime == "litert" and not settings.is_resized:
-            judge_module(op, views := entry_views(op, folded=False))
-        if inline_composites(op) or not views:
-            views = entry_views(op, folded=False)
-        nodes = [node for view in views for node in view.opened.nodes]
-        if TRUE_SHAPES not in op.attributes and needs_litert(nodes, registry):
-            _ask_litert(op, views)
-        op.attributes[TRUE_SHAPES] = UnitAttr()
-        for view in views:
-            walker = PatternRewriteWalker(FoldNode(view, registry), apply_recursively=False)
-            walker.rewrite_region(view.op.regions[0])
-            view.write_types()
-            close_claimed(view, registry)
-        if settings.runtime == "litert" and settings.is_resized:
-            judge_module(op, entry_views(op, folded=False))
+        fold_module(op)
 
 
-class FoldNode(RewritePattern):
-    """Ops must be visited in order: each reads what was worked out for those before it."""
+def fold_module(module: ModuleOp) -> list[View]:
+    """Return the views of the entries if they still hold, which with composites they may not."""
+    settings, registry = configuration(module)
+    dissolve_partitions(module)
+    views: list[View] = []
+    if settings.runtime == "litert" and not settings.is_resized:
+        judge_module(module, views := entry_views(module, folded=False))
+    if (has_composites := inline_composites(module)) or not views:
+        views = entry_views(module, folded=False)
+    nodes = [node for view in views for node in view.opened.nodes]
+    if TRUE_SHAPES not in module.attributes and needs_litert(nodes, registry):
+        _ask_litert(module, views)
+    module.attributes[TRUE_SHAPES] = UnitAttr()
+    for view in views:
+        fold(view.opened, registry)
+        _write_folded(view)
+        view.write_types()
+        close_claimed(view, registry)
+    if settings.runtime == "litert" and settings.is_resized:
+        judge_module(module, entry_views(module, folded=False))
+    return [] if has_composites else views
 
-    def __init__(self, view: View, registry: Registry) -> None:
-        self._registry, self._budget = registry, _Budget(view.opened)
-        leaves = set(view.opened.nodes)
-        self._nodes = {op: node for op, node in view.nodes.items() if node in leaves}
 
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if node := self._nodes.get(op):
-            _fold_node(node, self._registry, self._budget)
+def _write_folded(view: View) -> None:
+    leaves = set(view.opened.nodes)
+    for op, node in view.nodes.items():
+        if node in leaves:
             op.properties.pop("folded", None)
             if is_folded(node):
                 values = (ConstantAttr(Constant(t.values)) for t in node.outputs if not t.packed)
@@ -96,7 +93,7 @@ def forget_results(module: ModuleOp) -> None:
 
 
 def fold(subgraph: Subgraph, registry: Registry) -> None:
-    """Fold records in place, where there is no IR."""
+    """Fold records in place. Each node reads what was worked out for those before it."""
     budget = _Budget(subgraph)
     for node in subgraph.nodes:
         _fold_node(node, registry, budget)

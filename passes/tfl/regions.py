@@ -8,6 +8,7 @@
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import ValidationError, convert, structs
@@ -43,11 +44,11 @@ class PartitionPass(ModulePass):
         partition_module(op)
 
 
-def partition_module(module: ModuleOp) -> list[View]:
-    """Return the views of the entries, which still hold, as regions change no record."""
+def partition_module(module: ModuleOp, views: Sequence[View] = ()) -> Sequence[View]:
+    """Return the entries' views, or those given. They still hold, as regions change no record."""
     settings, registry = configuration(module)
     dissolve_partitions(module)
-    views, verdicts = entry_views(module), []
+    views, verdicts = views or entry_views(module), []
     for view in views:
         view.write_numbers()
         verdicts.append(partition(view.opened, settings, registry, _refusals(view)))

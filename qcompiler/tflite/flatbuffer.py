@@ -11,6 +11,8 @@ from qcompiler.errors import ModelError
 from qcompiler.limits import MAX_DESCRIPTION_BYTES
 
 _FORMATS = {code: Struct(f"<{code}") for code in "?bBHiIqQf"}
+_UNSIGNED = _FORMATS["I"].unpack_from
+_EMPTY = memoryview(b"")
 _MAX_SLOTS = 32
 _MOST_RAW_BYTES = 1 << 16
 _TABLE_CHARGE = 48  # A table costs as much time to open as this many bytes of a vector.
@@ -38,6 +40,15 @@ class Flatbuffer:
         if start + size > len(self.data):
             raise self._outside(start + size)
         return self.data[start : start + size]
+
+    def vector(self, field: int, item_bytes: int) -> memoryview:
+        """Return the bytes of the vector that a field points to."""
+        position = field
+        try:
+            position += _UNSIGNED(self.data, position)[0]
+            return self.span(position + 4, _UNSIGNED(self.data, position)[0] * item_bytes)
+        except StructError:
+            raise self._outside(position) from None
 
     def charge(self, size: int) -> None:
         """Count `size` bytes that are about to become Python objects."""
@@ -88,17 +99,14 @@ class Table:
 
     def view(self, slot: int, item_bytes: int = 1) -> memoryview:
         """Return a vector's bytes, without copying them."""
-        file = self._file
-        if not self._layout[slot]:
-            return file.data[:0]
-        start = self._follow(slot)
-        return file.span(start + 4, file.number(start, "I") * item_bytes)
+        offset = self._layout[slot]
+        return self._file.vector(self._position + offset, item_bytes) if offset else _EMPTY
 
     def numbers(self, slot: int, code: str) -> tuple[Any, ...]:
-        if not self._layout[slot]:
+        if not (offset := self._layout[slot]):
             return ()
         item_bytes = _FORMATS[code].size
-        view = self.view(slot, item_bytes)
+        view = self._file.vector(self._position + offset, item_bytes)
         self._file.charge(len(view))
         return unpack_from(f"<{len(view) // item_bytes}{code}", view)
 

@@ -1,6 +1,7 @@
 """A bound on what any schedule of a program's tasks could do."""
 
 import math
+from collections import defaultdict
 from heapq import heappop, heappush
 
 from qcompiler.qhpi import Machine
@@ -31,6 +32,15 @@ def lower_bound_cycles(program: Program) -> int:
                 jobs.setdefault(resource, []).append((head, busy, tail))
     bound = max([bound, *map(_preemptive_end, jobs.values())])
     return math.floor(bound + program.machine.graph_cycles)
+
+
+def busiest_cycles(program: Program) -> int:
+    """Return a weaker bound than `lower_bound_cycles`: the work of the busiest unit."""
+    totals: defaultdict[Unit | None, float] = defaultdict(float)
+    for task in program.tasks:
+        for resource, busy in () if task.purpose in _AVOIDABLE else demands(task, program.machine):
+            totals[resource] += busy
+    return math.floor(max(totals.values(), default=0.0) + program.machine.graph_cycles)
 
 
 def demands(task: Launch | Transfer, machine: Machine) -> list[tuple[Unit | None, float]]:

@@ -136,7 +136,9 @@ class Graph:
         key = (value, start, extent)
         if key not in self.known_values:
             box = tuple(map(slice, start, map(add, start, extent)))
-            self.known_values[key] = self.constant(value.op.detail[box], definition, value.op.sources)
+            self.known_values[key] = self.constant(
+                value.op.detail[box], definition, value.op.sources
+            )
         return self.known_values[key]
 
     def nodes(self) -> list[Node]:

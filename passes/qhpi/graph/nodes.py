@@ -21,7 +21,6 @@ from qcompiler.qhpi import (
     OpInfo,
     OpRef,
     OutputDef,
-    QuantParameters,
     Shape,
     fill_rank,
 )
@@ -39,7 +38,7 @@ _NAMED = (CONSTANT, SHAPE, ERROR, RETURN)
 _MOST_DIMENSIONS = 6
 
 Form = tuple[ElementType, int, bool, bool]
-"""All that signatures ask of a tensor: its type, its rank, and whether it is single and constant."""
+"""All that signatures ask of a tensor: its type and rank, whether a scalar, whether a constant."""
 
 
 class Value:
@@ -54,9 +53,9 @@ class Value:
         self.op = op
         self.output_number = output_number
         self.definition = definition
-        self.type, self.shape, self.quant = element, shape, _ = definition
+        self.type, self.shape, self.quant = definition
         self.is_constant = op.kind == CONSTANT
-        self.form: Form = element, len(shape), math.prod(shape) == 1, self.is_constant
+        self.form: Form = self.type, len(self.shape), math.prod(self.shape) == 1, self.is_constant
         self.layout: AnyLayout = Layout.ANY
         self.memory = MemLoc.DDR_OR_TCM
         self.regions: tuple[tuple[Any, ...], ...] = ()

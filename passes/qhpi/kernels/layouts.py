@@ -138,4 +138,6 @@ def _padded_bytes(op: Node, options: list[Candidate]) -> list[int]:
         for at, value in enumerate(op.operands + op.results)
         if not value.is_constant or value.definition.size > 1
     ]
-    return [sum([stored_bytes(own, option.layouts[at]) for at, own in counted]) for option in options]
+    return [
+        sum([stored_bytes(own, option.layouts[at]) for at, own in counted]) for option in options
+    ]

@@ -58,7 +58,7 @@ def _candidates(
         found = _candidates(info, has_hmx, None, input_count, *forms)
         preferred = [own.layouts for own in found if own.position == prefers]
         return sorted(found, key=lambda own: own.layouts not in preferred)
-    alike = [OutputDef(kind, (1 if is_single else 2,) * rank) for kind, rank, is_single, _ in forms]
+    alike = [OutputDef(kind, (1 if is_scalar else 2,) * rank) for kind, rank, is_scalar, _ in forms]
     operands = _Operands(alike[:input_count], alike[input_count:], [form[3] for form in forms])
     return [
         _candidate(operands, at, kernel)

@@ -91,7 +91,9 @@ class _Selector:
             held = sum([in_pages(stored_bytes(own.definition, own.layout)) for own in in_tcm])
             for value, (layout, memory, is_there) in zip(op.operands, places, strict=True):
                 if memory == TCM:
-                    for tile in value.op.operands if value.op.kind == VIEW and is_there else [value]:
+                    for tile in (
+                        value.op.operands if value.op.kind == VIEW and is_there else [value]
+                    ):
                         held += in_pages(stored_bytes(tile.definition, layout))
             if held > _MOST_HELD * self._settings.machine.tcm_bytes:
                 self._needs[op] = footprint(op).needed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcompiler.passes.qhpi.graph.nodes import CONSTANT, Value
+from qcompiler.passes.qhpi.graph.nodes import Value
 from qcompiler.qhpi import AnyLayout, Array, MemLoc, Shape, Signature, Tensor, chunked_layout
 from qcompiler.qhpi.layouts import is_flat
 
@@ -27,6 +27,10 @@ class _ConstantTensor(Tensor):
             self._memory = packed(self.values, self.layout)
         return self._memory
 
+    @property
+    def parameter(self) -> tuple[int, ...]:
+        return tuple(self.values.ravel().tolist()) if self.is_flat else super().parameter
+
 
 def unplaced(
     value: Value,
@@ -35,11 +39,9 @@ def unplaced(
     memory: MemLoc,
     padding: Shape | None = None,
 ) -> Tensor:
-    if value.op.kind == CONSTANT:
-        constant = _ConstantTensor(value.definition, layout, placement=memory)
-        constant.values = value.op.detail
-        if signature.is_indirect(layout):
-            constant.is_indirect = True
-        return constant
     indirect = signature.is_indirect(layout)
+    if value.is_constant:
+        constant = _ConstantTensor(value.definition, layout, placement=memory, indirect=indirect)
+        constant.values = value.op.detail
+        return constant
     return Tensor(value.definition, layout, placement=memory, indirect=indirect, padding=padding)

@@ -69,7 +69,8 @@ def build_layer(op: Op, layer: Layer) -> OpRef:
     if layer.form == Form.DENSE:
         source, weights, window = im2col(op, layer.source, layer.weights, layer.window, shape)
         layer = layer._replace(source=source, weights=weights, window=window)
-    if _least_tile_bytes(_part(_part(_part(layer, 0, 0, 1), 1, 0, 1), 2, 0, LANES)) > _budget(op):
+    budget = _budget(op)
+    if _least_tile_bytes(layer) > budget and _least_tile_bytes(_least_part(layer)) > budget:
         op.note("runs on vectors: with such strides, a crouton of results reads too much for TCM")
         return _chain(op, layer, HVX_CONV)
     return _chain(op, layer, HMX_CONV)
@@ -205,6 +206,10 @@ def _part(layer: Layer, dim: int, first: int, most: int) -> Layer:
     window = (axis, layer.window[1]) if dim == 0 else (layer.window[0], axis)
     source = _slice(layer.source, 1 + dim, start, extent)
     return layer._replace(source=source, weights=weights, window=window)
+
+
+def _least_part(layer: Layer) -> Layer:
+    return _part(_part(_part(layer, 0, 0, 1), 1, 0, 1), 2, 0, LANES)
 
 
 def _least_tile_bytes(layer: Layer, is_blocked: bool = True) -> int:

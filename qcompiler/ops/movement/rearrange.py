@@ -111,14 +111,19 @@ def _reshape(op: Op) -> OpRef:
     require(source.definition.size == math.prod(shape), "a reshape changes the number of elements")
     if source.is_constant:
         return op.create_constant(source.data.reshape(shape), op.outputs[0])
-    row = Axis.of(*((size, dim, 1) for dim, size in enumerate(source.shape)))
-    flatten = IndexMap((0,) * len(source.shape), (Axis.of(),) * 3 + (row,))
+    for index_map in _reshaping(source.shape, shape):
+        source = _simplest(op, source, index_map)
+    return source
+
+
+@lru_cache(maxsize=1024)
+def _reshaping(source: Shape, shape: Shape) -> tuple[IndexMap, ...]:
+    """One map, or two if the shapes have no digits in common, as with 6 x 4 and 4 x 6."""
+    row = Axis.of(*((size, dim, 1) for dim, size in enumerate(source)))
+    flatten = IndexMap((0,) * len(source), (Axis.of(),) * 3 + (row,))
     axes = (Axis.of((size, 3, math.prod(shape[dim + 1 :]))) for dim, size in enumerate(shape))
     split = IndexMap((0,) * 4, tuple(axes))
-    if direct := flatten.then(split):
-        return _simplest(op, source, direct)
-    # The shapes have no digits in common, as with 6 x 4 and 4 x 6.
-    return _simplest(op, _simplest(op, source, flatten), split)
+    return (direct,) if (direct := flatten.then(split)) else (flatten, split)
 
 
 def _transpose(shape: Shape, permutation: Shape) -> IndexMap:

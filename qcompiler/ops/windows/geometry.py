@@ -5,7 +5,8 @@ Tap `k` of result `i` reads position `i * stride + k * dilation - before`. Whate
 the input is padding, so the result's shape says how much of it trails.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -48,7 +49,8 @@ class Axis(NamedTuple):
 Window = tuple[Axis, ...]
 
 
-def read_window(parameter: Sequence[int], rank: int = 2) -> Window:
+@lru_cache(maxsize=1024)
+def read_window(parameter: tuple[int, ...], rank: int = 2) -> Window:
     """Decode a parameter, and refuse one that no valid graph holds."""
     require(len(parameter) == 4 * rank, f"a window has {4 * rank} numbers, not {len(parameter)}")
     window = tuple([Axis(*parameter[at : at + 4]) for at in range(0, 4 * rank, 4)])
