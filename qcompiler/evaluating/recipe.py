@@ -9,7 +9,7 @@ from typing import Any
 from qcompiler.files import AnyPath, check_outputs, save
 from qcompiler.kinds import JSON
 from qcompiler.report.markup import card, tag
-from qcompiler.report.records import Records, cell_text
+from qcompiler.report.records import Records, cell_text, heading
 from qcompiler.report.summary import Summary
 from qcompiler.report.text import counted, latency_text, obstacles_by_rule, printable, size, table
 from qcompiler.tflite.records import Subgraph
@@ -83,8 +83,8 @@ class Recipe:
     def _figures(self) -> list[tuple[str, str]]:
         summary = self.summary
         goals = ", ".join(
-            f"{name} {cell_text(name, self.reached[name])} for {cell_text(name, least)}"
-            for name, least in self.goal.items()
+            f"{heading(key)} {cell_text(key, self.reached[key])} (needs {cell_text(key, least)})"
+            for key, least in self.goal.items()
         )
         outcome = "met" if self.is_met else "MISSED, even in fp16 throughout"
         is_slower = summary.latency_ms >= self.float_latency_ms

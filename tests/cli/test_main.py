@@ -47,6 +47,8 @@ def test_inspect_tells_a_nodes_story(blob, capsys):
     assert "'picture': int8[1, 32, 32, 3], scale 0.0078125" in capsys.readouterr().out
     main(["inspect", blob, "--node", "1"])
     assert "on HMX" in capsys.readouterr().out
+    assert main(["inspect", blob, "--node", "1", "--json"]) == 1
+    assert "summary alone" in capsys.readouterr().err
 
 
 def test_a_printed_target_is_a_target_file(tmp_path, capsys):

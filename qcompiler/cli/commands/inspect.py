@@ -32,6 +32,8 @@ def run(arguments: argparse.Namespace) -> None:
         as_json = json.dumps(msgspec.to_builtins(profile), indent=2)
         print(as_json if arguments.json else profile_text(profile, arguments.node))
         return
+    if arguments.json and arguments.node is not None:
+        raise OptionError("--json prints the summary alone: drop it, or --node")
     manifest = read_blob(arguments.file).manifest
     graph, _ = find_signature(manifest, arguments.signature)
     if arguments.node is not None:
