@@ -1,7 +1,4 @@
-"""The ops that give a model its structure, and the syntax that all `tfl` ops share:
-
-%y = tfl.relu(%x) <{properties}> attributes {a user's own} : types as <7 "name"> {region}
-"""
+"""The base of all `tfl` ops, and those that give a model its structure."""
 
 from __future__ import annotations
 
@@ -99,67 +96,15 @@ class TflOp(Operation, metaclass=_Nominal):
         return {}
 
     def print(self, printer: Printer) -> None:
-        shown = {"names", *self.print_head(printer)}
-        if self.operands:
-            with printer.in_parens():
-                printer.print_list(self.operands, lambda value: _print_operand(printer, value))
-        if rest := {key: value for key, value in self.properties.items() if key not in shown}:
-            with printer.delimited(" <", ">"):
-                printer.print_attr_dict(rest)
-        printer.print_op_attributes(self.attributes, print_keyword=True)
-        if self.results:
-            printer.print_string(" : ")
-            printer.print_list(self.result_types, printer.print_attribute)
-        if self.names:
-            printer.print_string(" as ")
-            cast(NamesAttr, self.properties["names"]).print_parameter(printer)
-        for region in self.regions:
-            printer.print_string(" ")
-            printer.print_region(region)
+        from qcompiler.dialects.tfl.syntax import print_op
+
+        print_op(self, printer)
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
-        properties = cls.parse_head(parser)
-        operands = parser.parse_optional_comma_separated_list(
-            parser.Delimiter.PAREN, lambda: _parse_operand(parser)
-        )
-        properties |= parser.parse_optional_properties_dict()
-        attributes = parser.parse_optional_attr_dict_with_keyword()
-        types = []
-        if parser.parse_optional_punctuation(":"):
-            types = parser.parse_comma_separated_list(parser.Delimiter.NONE, parser.parse_type)
-        if parser.parse_optional_keyword("as"):
-            properties["names"] = NamesAttr(NamesAttr.parse_parameter(parser))
-        region = parser.parse_optional_region()
-        return cls.create(
-            operands=operands or (),
-            result_types=types,
-            properties=properties,
-            attributes=attributes.data if attributes else {},
-            regions=[region] if region else (),
-        )
+        from qcompiler.dialects.tfl.syntax import parse_op
 
-
-def _print_operand(printer: Printer, value: SSAValue) -> None:
-    """Only an operand that is defined later needs its type."""
-    is_defined = value in printer._ssa_values
-    printer.print_ssa_value(value)
-    if not is_defined:
-        printer.print_string(" : ")
-        printer.print_attribute(value.type)
-
-
-def _parse_operand(parser: Parser) -> SSAValue:
-    operand = parser.parse_unresolved_operand()
-    if parser.parse_optional_punctuation(":"):
-        return parser.resolve_operand(operand, parser.parse_type())
-    name = operand.operand_name
-    values = dict(enumerate(parser.ssa_values.get(name, ()))) or parser.forward_ssa_references.get(
-        name, {}
-    )
-    if operand.index not in values:
-        parser.raise_error("this value is not defined before its use", operand.span)
-    return values[operand.index]
+        return parse_op(cls, parser)
 
 
 class SubgraphOp(TflOp):

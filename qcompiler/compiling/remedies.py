@@ -12,8 +12,7 @@ from qcompiler.compiling.options import CompileOptions
 from qcompiler.compiling.repairing import Search
 from qcompiler.compiling.stand_in import in_eight_bits
 from qcompiler.errors import Error
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, chosen_repairs
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.origin import Remedy, Repairs
 from qcompiler.report.text import size

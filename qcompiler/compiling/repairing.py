@@ -13,9 +13,10 @@ from qcompiler.dialects.tfl.view import View, entry_ops, entry_views
 from qcompiler.passes.settings import configure
 from qcompiler.passes.tfl.fold import FoldPass
 from qcompiler.passes.tfl.repairs.interface import Interface
-from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe, SpoiltError
+from qcompiler.passes.tfl.repairs.mender import Applied, Mender, Probe
 from qcompiler.passes.tfl.repairs.repair import Repair
 from qcompiler.passes.tfl.repairs.structure import runs_on_npu
+from qcompiler.passes.tfl.repairs.sweeps import SpoiltError, mend
 from qcompiler.qhpi.package import Registry
 from qcompiler.report.summary import Summary, summaries
 from qcompiler.report.text import duration
@@ -104,11 +105,9 @@ class Search:
         return fastest if is_faster and not _loss(fastest, plain) else plain
 
     def apply(self, repairs: Sequence[Repair], left_out: Collection[Applied]) -> Candidate:
-        mender = Mender(
-            module := self._module.clone(), repairs, {*left_out, *self.errors}, self.probe
-        )
+        mender = Mender(module := self._module.clone(), {*left_out, *self.errors}, self.probe)
         try:
-            mender.run()
+            mend(mender, repairs)
         except SpoiltError:
             self.errors |= mender.errors
             return self.apply(repairs, left_out)

@@ -33,8 +33,7 @@ from qcompiler.optimizing.proof import (
     spec_of_record,
 )
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair, chosen_repairs
 from qcompiler.passes.tfl.shapes import for_litert
 from qcompiler.qhpi import Array
 from qcompiler.running.packages import registry_of

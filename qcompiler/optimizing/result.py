@@ -13,6 +13,7 @@ from qcompiler.kinds import MODEL
 from qcompiler.optimizing.advice import Advice, advice_for
 from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import Proof
+from qcompiler.optimizing.text import optimization_text
 from qcompiler.passes.tfl.repairs.mender import Applied
 from qcompiler.report.summary import Summary
 
@@ -110,8 +111,6 @@ class Optimization:
         return {"offers": self.offers, **vars(self), "find_offers": list}
 
     def __repr__(self) -> str:
-        from qcompiler.optimizing.text import optimization_text
-
         return optimization_text(self)
 
 

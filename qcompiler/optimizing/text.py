@@ -1,14 +1,19 @@
 """An optimization as text for a terminal."""
 
+from __future__ import annotations
+
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import MIN_SNR_DB, Proof
-from qcompiler.optimizing.result import Change, Optimization
 from qcompiler.report.figures import Figures
 from qcompiler.report.text import counted, duration, printable, rate_text, runtime_text, size, table
+
+if TYPE_CHECKING:
+    from qcompiler.optimizing.result import Change, Optimization
 
 _MOST_LISTED = 3
 

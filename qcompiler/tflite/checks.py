@@ -1,14 +1,16 @@
 """What a model must satisfy before the compiler, or LiteRT, sees it."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeVar
 
 from qcompiler.errors import ModelError
 from qcompiler.kinds import MODEL, kind_of
 from qcompiler.limits import MAX_RANK, MAX_TENSOR_BYTES
 from qcompiler.tflite.records import DTYPES, Model, Node, Quantization, Shape, Subgraph
 
+_Item = TypeVar("_Item")
 _INT32_RANGE = (-(2**31), 2**31 - 1)
 _ZERO_POINT_RANGES = {"INT8": (-128, 127), "UINT8": (0, 255), "INT16": (-32768, 32767)}
 _POSITIVE_OPTIONS = ("stride_", "dilation_", "filter_", "block_size", "num_splits")
@@ -20,6 +22,16 @@ _COMPILED_FOR = {
     "NeutronGraph": "a Neutron NPU",
     "vsi-npu": "a VeriSilicon NPU",
 }
+
+
+def within(place: object, error: ModelError) -> ModelError:
+    return ModelError(f"{place}: {error}")
+
+
+def pick(items: Sequence[_Item], index: int, what: str) -> _Item:
+    if not 0 <= index < len(items):
+        raise ModelError(f"it refers to {what} {index}, but there are {len(items)}")
+    return items[index]
 
 
 def check_identifier(data: memoryview) -> None:

@@ -3,9 +3,7 @@
 import math
 import mmap
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +15,7 @@ from qcompiler.host import contents
 from qcompiler.kinds import LITERTLM, TASK, kind_of
 from qcompiler.tflite import checks, schema
 from qcompiler.tflite.archive import appended_archive
+from qcompiler.tflite.checks import pick, within
 from qcompiler.tflite.constants import (
     PackedConstant,
     check_size,
@@ -29,27 +28,22 @@ from qcompiler.tflite.records import (
     DTYPES,
     PACKED_TYPES,
     Blocks,
-    Compressed,
     Extras,
     Model,
     ModelSignature,
     Node,
     RawOptions,
-    Sparsity,
     Subgraph,
     Tensor,
 )
 from qcompiler.tflite.schema import (
-    BlockwiseQuantizationSlot,
     BufferSlot,
-    DimensionMetadataSlot,
     MetadataSlot,
     ModelSlot,
     OperatorCodeSlot,
     OperatorSlot,
     QuantizationParametersSlot,
     SignatureDefSlot,
-    SparsityParametersSlot,
     SubGraphSlot,
     TensorMapSlot,
     TensorSlot,
@@ -63,8 +57,6 @@ ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | mmap.mma
 """The path of a `.tflite` file or a bundle, or its content. `BUNDLE#MODEL` picks a model."""
 
 _PAGE_BYTES = 4096
-_Item = TypeVar("_Item")
-_SPARSE_INDEX_TYPES = dict(enumerate(map(np.dtype, schema.SPARSE_INDEX_CODES), start=1))
 
 
 def map_model(source: ModelSource) -> memoryview:
@@ -78,7 +70,7 @@ def map_model(source: ModelSource) -> memoryview:
     try:
         return model_in(data, choice, file_name(path) if path else "")
     except ModelError as error:
-        raise _within(source if path else "model", error) from None
+        raise within(source if path else "model", error) from None
 
 
 def read_bundle(source: ModelSource) -> "dict[str, Member]":
@@ -89,9 +81,7 @@ def read_bundle(source: ModelSource) -> "dict[str, Member]":
     try:
         return members_of(data)
     except ModelError as error:
-        raise _within(
-            source if isinstance(source, str | os.PathLike) else "bundle", error
-        ) from None
+        raise within(source if isinstance(source, str | os.PathLike) else "bundle", error) from None
 
 
 def is_bundle(source: ModelSource) -> bool:
@@ -125,17 +115,7 @@ def read_model(source: ModelSource, name: object = "model") -> Model:
     try:
         return _Reader(data).model()
     except ModelError as error:
-        raise _within(source if isinstance(source, str | os.PathLike) else name, error) from None
-
-
-def _within(place: object, error: ModelError) -> ModelError:
-    return ModelError(f"{place}: {error}")
-
-
-def _pick(items: Sequence[_Item], index: int, what: str) -> _Item:
-    if not 0 <= index < len(items):
-        raise ModelError(f"it refers to {what} {index}, but there are {len(items)}")
-    return items[index]
+        raise within(source if isinstance(source, str | os.PathLike) else name, error) from None
 
 
 class _Reader:
@@ -161,13 +141,13 @@ class _Reader:
             try:
                 model.subgraphs.append(self._subgraph(index, table))
             except ModelError as error:
-                raise _within(f"subgraph {index}", error) from None
+                raise within(f"subgraph {index}", error) from None
         checks.check_calls(model)
         for index, table in enumerate(self._root.tables(ModelSlot.SIGNATURE_DEFS)):
             try:
                 model.signatures.append(_signature(table, model))
             except ModelError as error:
-                raise _within(f"signature {index}", error) from None
+                raise within(f"signature {index}", error) from None
         model.description = self._root.text(ModelSlot.DESCRIPTION)
         model.metadata = self._metadata()
         model.archive = appended_archive(self._file.data)
@@ -186,7 +166,7 @@ class _Reader:
         try:
             return [(name, np.frombuffer(self._buffer(at), np.uint8)) for name, at in entries]
         except ModelError as error:
-            raise _within("its metadata", error) from None
+            raise within("its metadata", error) from None
 
     def _subgraph_tables(self) -> list[Table]:
         tables = self._root.tables(ModelSlot.SUBGRAPHS)
@@ -206,7 +186,9 @@ class _Reader:
         tensors = [self._tensor(position, stored, constants) for position in range(len(stored))]
         for tensor, own in zip(tensors, stored, strict=True):
             if tensor.blocks:
-                tensor.blocks = _blocks(own, tensor, tensors)
+                from qcompiler.tflite.encodings import read_blocks
+
+                tensor.blocks = read_blocks(own, tensor, tensors)
         nodes = [
             self._node(position, node, tensors)
             for position, node in enumerate(table.tables(SubGraphSlot.OPERATORS))
@@ -245,13 +227,13 @@ class _Reader:
                 constants.add(index)
                 self._read_constant(tensor, buffer, stored, sparsity)
         except ModelError as error:
-            raise _within(tensor, error) from None
+            raise within(tensor, error) from None
         return tensor
 
     def _buffer(self, index: int) -> memoryview:
         if index == 0:
             return memoryview(b"")
-        buffer = _pick(self._buffers, index, "buffer")
+        buffer = pick(self._buffers, index, "buffer")
         if (offset := buffer.number(BufferSlot.OFFSET, "Q")) > 1:
             self._offsets |= offset
             return self._file.span(offset, buffer.number(BufferSlot.SIZE, "Q"))
@@ -265,8 +247,10 @@ class _Reader:
         if tensor.type in DTYPES and tensor.type not in PACKED_TYPES and not sparsity:
             tensor.data = decode_constant(stored, tensor.type, tensor.shape)
             return
+        from qcompiler.tflite.encodings import read_sparsity
+
         count = math.prod(tensor.shape)
-        levels = _sparsity(sparsity) if sparsity else None
+        levels = read_sparsity(sparsity) if sparsity else None
         packed = PackedConstant(np.frombuffer(stored, np.uint8), levels)
         if sparsity and tensor.type in DTYPES:
             self._count_expansion(count * DTYPES[tensor.type].itemsize)
@@ -286,9 +270,9 @@ class _Reader:
         node = Node(index, "unknown op", (), ())
         try:
             code = table.number(OperatorSlot.OPCODE_INDEX, "I")
-            node.op, node.is_custom, node.version = _pick(self._ops, code, "operator code")
+            node.op, node.is_custom, node.version = pick(self._ops, code, "operator code")
             node.inputs = tuple(
-                None if at == -1 else _pick(tensors, at, "tensor")
+                None if at == -1 else pick(tensors, at, "tensor")
                 for at in table.numbers(OperatorSlot.INPUTS, "i")
             )
             node.outputs = tuple(_tensors_at(table, OperatorSlot.OUTPUTS, tensors))
@@ -303,7 +287,7 @@ class _Reader:
             elif node.op.startswith(schema.UNKNOWN_OPERATOR):
                 node.raw_options = _raw_options(table)
         except ModelError as error:
-            raise _within(node, error) from None
+            raise within(node, error) from None
         return node
 
     def _custom_options(self, node: Table) -> bytes:
@@ -330,7 +314,7 @@ def _op_name(code: Table) -> tuple[str, bool, int]:
 
 
 def _tensors_at(table: Table, slot: int, tensors: list[Tensor]) -> list[Tensor]:
-    return [_pick(tensors, index, "tensor") for index in table.numbers(slot, "i")]
+    return [pick(tensors, index, "tensor") for index in table.numbers(slot, "i")]
 
 
 def _options(op: str, node: Table) -> dict[str, Any]:
@@ -384,70 +368,13 @@ def _read_quantization(table: Table, tensor: Tensor) -> None:
     tensor.extras = tuple(item for item in extras.items() if item[1])
 
 
-def _blocks(table: Table, tensor: Tensor, tensors: list[Tensor]) -> Blocks:
-    """LiteRT checks the details of multi-axis quantization, but uses the others as they come."""
-    outer, slot = QuantizationParametersSlot, BlockwiseQuantizationSlot
-    parameters = table.table(TensorSlot.QUANTIZATION)
-    assert parameters and tensor.blocks
-    details = parameters.table(outer.DETAILS)
-    is_multi_axis = parameters.number(outer.DETAILS_TYPE, "B") == schema.MULTI_AXIS
-
-    def constant(index: int, what: str) -> Tensor:
-        if not (found := _pick(tensors, index, f"the {what} in tensor")).is_constant:
-            raise ModelError(f"its {what} are in {found}, which is not a constant")
-        return replace(found, blocks=None)
-
-    try:
-        dimensions = details.numbers(slot.BLOCK_SHAPE, "i") if details else ()
-        if details is None or details.number(slot.BLOCK_SIZE, "i") < (not dimensions):
-            raise ModelError("it is quantized in blocks, which must have a size of at least 1")
-        zero_points = details.number(slot.ZERO_POINTS, "i")
-        return Blocks(
-            details.number(slot.BLOCK_SIZE, "i"),
-            constant(details.number(slot.SCALES, "i"), "scales"),
-            None if zero_points == -1 else constant(zero_points, "zero points"),
-            tensor.blocks.axis,
-            dimensions,
-            is_multi_axis,
-        )
-    except ModelError as error:
-        raise _within(tensor, error) from None
-
-
-def _sparsity(table: Table) -> Sparsity:
-    slot = SparsityParametersSlot
-    checks.check_limit(table.length(slot.DIM_METADATA), 2 * limits.MAX_RANK, "sparse levels")
-    return Sparsity(
-        table.numbers(slot.TRAVERSAL_ORDER, "i"),
-        table.numbers(slot.BLOCK_MAP, "i"),
-        [_sparse_level(level) for level in table.tables(slot.DIM_METADATA)],
-    )
-
-
-def _sparse_level(table: Table) -> int | Compressed:
-    slot = DimensionMetadataSlot
-    if table.number(slot.FORMAT, "b") == 0:
-        return int(table.number(slot.DENSE_SIZE, "i"))
-    return Compressed(
-        _sparse_indices(table, slot.ARRAY_SEGMENTS_TYPE, slot.ARRAY_SEGMENTS),
-        _sparse_indices(table, slot.ARRAY_INDICES_TYPE, slot.ARRAY_INDICES),
-    )
-
-
-def _sparse_indices(level: Table, type_slot: int, slot: int) -> NDArray[Any]:
-    dtype, vector = _SPARSE_INDEX_TYPES.get(level.number(type_slot, "B")), level.table(slot)
-    if dtype is None or vector is None:
-        raise ModelError("a sparse level lacks its segments or indices")
-    return np.frombuffer(vector.view(0, dtype.itemsize), dtype)
-
-
 def _signature(table: Table, model: Model) -> ModelSignature:
     index = table.number(SignatureDefSlot.SUBGRAPH_INDEX, "I")
-    tensors = _pick(model.subgraphs, index, "subgraph").tensors
+    tensors = pick(model.subgraphs, index, "subgraph").tensors
 
     def names(slot: int) -> dict[str, int]:
         return {
-            entry.text(TensorMapSlot.NAME): _pick(
+            entry.text(TensorMapSlot.NAME): pick(
                 tensors, entry.number(TensorMapSlot.TENSOR_INDEX, "I"), "tensor"
             ).index
             for entry in table.tables(slot)

@@ -11,8 +11,8 @@ from qcompiler.compiling.origin import SourceModel
 from qcompiler.compiling.repairing import Search
 from qcompiler.compiling.sums import sums_in
 from qcompiler.errors import Error
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
 from qcompiler.passes.tfl.repairs.ranges import scaled_squares
+from qcompiler.passes.tfl.repairs.repair import chosen_repairs
 from qcompiler.running.context import Context
 from qcompiler.running.tensors import Inputs
 from qcompiler.tflite.reader import ModelSource

@@ -7,7 +7,7 @@ import pytest
 
 import qcompiler as qc
 from qcompiler import tfl
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import chosen_repairs
 from tests.support.repairs import assert_kept, inputs_for, outputs_of
 from tests.support.shaped import applied, built, noise, ops_in
 

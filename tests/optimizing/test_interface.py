@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 import qcompiler as qc
 from qcompiler import tfl
 from qcompiler.litert.oracle import run_oracle_calls
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import chosen_repairs
 from qcompiler.tflite.reader import read_model
 from qcompiler.tflite.writer import write_model
 from tests.support.lstm import lstm_model

@@ -7,7 +7,7 @@ from qcompiler.compiling.repairing import Search
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.oracle import run_oracle
 from qcompiler.passes.tfl.plugin.verdict import plugin_verdict
-from qcompiler.passes.tfl.repairs.mender import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import chosen_repairs
 from qcompiler.running.packages import registry_of
 from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder

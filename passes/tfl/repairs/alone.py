@@ -8,8 +8,9 @@ from xdsl.passes import ModulePass
 
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.passes.tfl.fold import FoldPass
-from qcompiler.passes.tfl.repairs.mender import Mender, chosen_repairs
-from qcompiler.passes.tfl.repairs.repair import builtin_repairs
+from qcompiler.passes.tfl.repairs.mender import Mender
+from qcompiler.passes.tfl.repairs.repair import builtin_repairs, chosen_repairs
+from qcompiler.passes.tfl.repairs.sweeps import mend
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,6 @@ class RepairPass(ModulePass):
         FoldPass().apply(ctx, op)
         alone = [known[name] for name in self.only]
         alone = [replace(own, when="always") if own.when == "tidy" else own for own in alone]
-        (mender := Mender(op, alone or chosen_repairs(self.allow))).run()
+        mend(mender := Mender(op), alone or chosen_repairs(self.allow))
         for entry, reason in mender.errors.items():
             raise ModelError(f"{entry.repair.name}, on node {entry.node}: {reason}")

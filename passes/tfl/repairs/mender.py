@@ -1,9 +1,11 @@
-"""Applies repairs to a module, each as a transaction that is undone unless it helps."""
+"""Applies a repair to one node, as a transaction that is undone unless it helps."""
+
+from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
@@ -13,19 +15,18 @@ from xdsl.transforms.dead_code_elimination import is_trivially_dead
 from qcompiler.dialects import tfl
 from qcompiler.dialects.locations import nodes_of
 from qcompiler.dialects.tfl.ops import TflOp
-from qcompiler.dialects.tfl.view import entry_ops, subgraph_ops
+from qcompiler.dialects.tfl.view import entry_ops
 from qcompiler.errors import InputError, ModelError
 from qcompiler.passes.settings import configuration
-from qcompiler.passes.tfl.fold import forget_results
 from qcompiler.passes.tfl.repairs.edit import Deferred, Edit, is_alike
 from qcompiler.passes.tfl.repairs.faults import Fault, faults_of
 from qcompiler.passes.tfl.repairs.interface import Interface
-from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Repair, builtin_repairs
-from qcompiler.tflite.schema import COMPOSITE
+
+if TYPE_CHECKING:
+    from qcompiler.passes.tfl.repairs.repair import Repair
 
 _MOST_NESTED = 6
 """Repairs of the nodes that a repair has made."""
-_MOST_SWEEPS = 32
 
 
 class Applied(NamedTuple):
@@ -48,22 +49,13 @@ Probe = Callable[[str], Mapping[int, Extremes]]
 """Gives a source subgraph's float sums and what they add up, by tensor, on the proof's inputs."""
 
 
-class SpoiltError(ModelError):
-    """A repair of a whole subgraph has failed, and may have left it half edited."""
-
-
 class Mender:
     """The module must have a target, and `tfl-fold` must have run."""
 
     def __init__(
-        self,
-        module: ModuleOp,
-        repairs: Iterable[Repair],
-        left_out: Collection[Applied] = (),
-        probe: Probe | None = None,
+        self, module: ModuleOp, left_out: Collection[Applied] = (), probe: Probe | None = None
     ) -> None:
-        self._probe = probe
-        self.module, self.repairs, self._left_out = module, list(repairs), left_out
+        self.module, self.left_out, self._probe = module, left_out, probe
         self.settings, self.registry = configuration(module)
         self.applied: list[Applied] = []
         self.errors: dict[Applied, str] = {}
@@ -89,10 +81,6 @@ class Mender:
             for index in op.indices("outputs").values()
         }
 
-    @classmethod
-    def of(cls, op: Operation, repairs: Iterable[Repair]) -> "Mender":
-        return cls(cast(ModuleOp, op.get_toplevel_object()), repairs)
-
     def faults(self, op: tfl.NodeOp) -> list[Fault]:
         operands = tuple(op.operands)
         if op not in self._faults or self._faults[op][0] != operands:
@@ -105,35 +93,6 @@ class Mender:
         if index is None or not self._probe:
             return None
         return self._probe(value.owner.parent_op().symbol).get(index)
-
-    def run(self) -> None:
-        """What keeps the results is tried before what rounds them."""
-        used = _reached(self.module)
-        on_nodes = [own for own in self.repairs if WHOLE_SUBGRAPH not in own.ops]
-        whole = [own for own in self.repairs if own not in on_nodes]
-        always = [own for own in on_nodes if own.when == "always"]
-        needed = [own for own in on_nodes if own.when == "refused"]
-        exact = [own for own in needed if own.allow != "rounding"]
-        faster = [own for own in on_nodes if own.when == "faster"]
-        early = [own for own in whole if own.when in ("first", "always")]
-        for subgraph in self._judged():
-            if subgraph in used and subgraph not in _reached(self.module):
-                continue  # The body of a loop that has been unrolled.
-            self._visit_whole(subgraph, early)
-            self._sweep(subgraph, always)
-            self._sweep(subgraph, exact)
-            self._sweep(subgraph, needed if needed != exact else [])
-            if self.has_shaped(subgraph):
-                self._sweep(subgraph, [*needed, *(o for o in on_nodes if o.when == "tidy")])
-            self._sweep(subgraph, faster)
-            self._visit_whole(subgraph, [own for own in whole if own not in early])
-        if self.applied:
-            for subgraph in used - _reached(self.module):
-                self.module.body.block.erase_op(subgraph)
-            for op in [op for own in subgraph_ops(self.module) for op in own.block.ops]:
-                if not isinstance(op, tfl.NodeOp):
-                    self.erase_if_dead(op)
-        forget_results(self.module)
 
     def has_shaped(self, subgraph: tfl.SubgraphOp) -> bool:
         """Tell whether a repair has built this subgraph's sizes into it."""
@@ -164,7 +123,7 @@ class Mender:
         others: Sequence[Repair],
         rewriter: PatternRewriter,
         depth: int = 0,
-    ) -> "Transaction | None":
+    ) -> Transaction | None:
         """Build a replacement beside the node. `undo` takes it away again."""
         if (repair.ops and op.op not in repair.ops) or (
             repair.when == "refused" and not self.faults(op)
@@ -172,7 +131,7 @@ class Mender:
             return None
         subgraph = cast(tfl.SubgraphOp, op.parent_op())
         entry = Applied(repair, subgraph.symbol, (*nodes_of(op.location), None)[0], op.op)
-        if entry in self._left_out or (repair.needs_shapes and not self.has_shapes(op)):
+        if entry in self.left_out or (repair.needs_shapes and not self.has_shapes(op)):
             return None
         pending = Transaction({}, len(self.added), len(self.applied))
         self.applied += [entry] if not depth or repair.allow else []
@@ -183,8 +142,8 @@ class Mender:
         except Exception as error:
             values = None
             # For a built-in repair, the builder has found that the operands do not suit a new op.
-            if not (isinstance(error, ModelError) and repair in builtin_repairs()):
-                self._note(entry, error)
+            if not (isinstance(error, ModelError) and repair.is_builtin):
+                self.note_error(entry, error)
         if values is not None:
             holder = tfl.ReturnOp(operands=[*values.values()])  # It follows nested repairs.
             for new in reversed(self.added[pending.first_op :]):
@@ -199,14 +158,14 @@ class Mender:
         self.undo(pending)
         return None
 
-    def _note(self, entry: Applied, error: Exception) -> None:
+    def note_error(self, entry: Applied, error: Exception) -> None:
         """A repair that trips over an odd node is left out. Bad samples stop everything."""
         if isinstance(error, InputError):
             raise error
         first_line = str(error).partition("\n")[0]
         self.errors[entry] = f"the repair failed: {type(error).__name__}: {first_line}"
 
-    def undo(self, pending: "Transaction") -> None:
+    def undo(self, pending: Transaction) -> None:
         for op in self.added[pending.first_op :]:
             if op.parent:
                 op.parent.detach_op(op)
@@ -274,7 +233,7 @@ class Mender:
     def _settle(
         self,
         op: tfl.NodeOp,
-        pending: "Transaction",
+        pending: Transaction,
         repairs: Sequence[Repair],
         rewriter: PatternRewriter,
         depth: int,
@@ -305,46 +264,6 @@ class Mender:
         is_dynamic = any(isinstance(own, tfl.TensorType) and own.data.is_dynamic for own in types)
         return op.parent_op() in self.entries and not is_dynamic
 
-    def _judged(self) -> list[tfl.SubgraphOp]:
-        """The bodies of composites are repaired where they are opened."""
-        ops = (op for op in self.module.walk() if isinstance(op, tfl.op_class(COMPOSITE)))
-        bodies = {op.callees[0] for op in ops}
-        return [
-            op for op in subgraph_ops(self.module) if op in self.entries or op.symbol not in bodies
-        ]
-
-    def _sweep(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
-        """Most nodes are taken as they are, and no other repair names their op."""
-        unasked = [own for own in repairs if own.when != "refused"]
-        named = {name for own in unasked for name in own.ops or ["any"]}
-
-        def may_match(op: Operation) -> bool:
-            if not isinstance(op, tfl.NodeOp) or not op.parent:
-                return False
-            return bool(named & {op.op, "any"} or (len(unasked) < len(repairs) and self.faults(op)))
-
-        for _ in range(_MOST_SWEEPS if repairs else 0):
-            nodes = filter(may_match, list(subgraph.block.ops))
-            if not sum(self.visit(op, repairs, PatternRewriter(op)) for op in nodes):
-                return
-
-    def _visit_whole(self, subgraph: tfl.SubgraphOp, repairs: Sequence[Repair]) -> None:
-        for own in repairs:
-            entry, end = Applied(own, subgraph.symbol), cast(Operation, subgraph.block.last_op)
-            if entry in self._left_out or (own.needs_shapes and subgraph not in self.entries):
-                continue
-            try:
-                is_changed = own.build(subgraph, Edit(self, PatternRewriter(end), end))
-            except Exception as error:
-                self._note(entry, error)
-                raise SpoiltError(self.errors[entry]) from error
-            if is_changed:
-                self.applied.append(entry)
-                self.makers |= dict.fromkeys(self.added, entry)
-            for new in reversed(self.added):
-                self.erase_if_dead(new)
-            self.added.clear()
-
 
 class Transaction(NamedTuple):
     values: dict[SSAValue, SSAValue]
@@ -367,16 +286,3 @@ def _fitted(op: tfl.NodeOp, built: Any, b: Edit) -> dict[SSAValue, SSAValue]:
         old: new if is_alike(kind := tfl.type_of(old), tfl.type_of(new)) else b.retyped(new, kind)
         for old, new in built.items()
     }
-
-
-def _reached(module: ModuleOp) -> set[tfl.SubgraphOp]:
-    by_symbol = {op.symbol: op for op in subgraph_ops(module)}
-    reached = entry_ops(module)
-    for subgraph in reached:
-        nodes = (op for op in subgraph.walk() if isinstance(op, tfl.NodeOp))
-        reached += {by_symbol[symbol] for op in nodes for symbol in op.callees} - {*reached}
-    return {*reached}
-
-
-def chosen_repairs(allow: Collection[str], users: Iterable[Repair] = ()) -> list[Repair]:
-    return [own for own in (*users, *builtin_repairs()) if own.allow in (None, *allow)]

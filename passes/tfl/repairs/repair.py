@@ -1,24 +1,25 @@
 """What a repair is: a function that builds an op's replacement, and when that is wanted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from qcompiler.errors import OptionError
-
-if TYPE_CHECKING:
-    from qcompiler.passes.tfl.repairs.edit import Edit
+from qcompiler.passes.tfl.repairs.edit import Edit
+from qcompiler.passes.tfl.repairs.mender import Mender
 
 ALLOWANCES = ("rounding", "interface")
 WHOLE_SUBGRAPH = "subgraph"
 When = Literal["always", "first", "refused", "faster", "tidy"]
 Replacement: TypeAlias = Any
 """A value or a list of them, a dict by old value, or None. For a whole subgraph, a bool."""
+Build = Callable[[Any, Edit], Replacement]
 
 _FAMILIES = "weights folding composites moves indexing integers layers arithmetic ranks stablehlo"
 _FAMILIES += " rounding loops state recurrent norms ranges positions"
@@ -38,7 +39,7 @@ class Repair(RewritePattern):
     ops: frozenset[str]
     """Empty for every op."""
     summary: str
-    build: "Callable[[Any, Edit], Replacement]"
+    build: Build
     when: When = "refused"
     """
     - refused: on a node that the runtime leaves to the CPU or fails on. New nodes are repaired in
@@ -63,17 +64,17 @@ class Repair(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         """Apply it alone, in a module that has a target and true shapes."""
-        from qcompiler.passes.tfl.repairs.mender import Mender
+        Mender(cast(ModuleOp, op.get_toplevel_object())).visit(op, [self], rewriter)
 
-        Mender.of(op, [self]).visit(op, [self], rewriter)
+    @property
+    def is_builtin(self) -> bool:
+        return self.build.__module__.startswith(f"{__package__}.")
 
 
-def repair(
-    ops: str, summary: str, **details: Any
-) -> "Callable[[Callable[[Any, Edit], Replacement]], Repair]":
+def repair(ops: str, summary: str, **details: Any) -> Callable[[Build], Repair]:
     """Make a `Repair` of a function, for the ops that are named, such as "SQUEEZE EXPAND_DIMS"."""
 
-    def declare(build: "Callable[[Any, Edit], Replacement]") -> Repair:
+    def declare(build: Build) -> Repair:
         name = build.__name__.replace("_", "-")
         return Repair(name, frozenset(ops.split()), summary, build, **details)
 
@@ -88,3 +89,7 @@ def repairs_in(module: object) -> list[Repair]:
 def builtin_repairs() -> tuple[Repair, ...]:
     modules = (import_module(f"{__package__}.{name}") for name in _FAMILIES.split())
     return tuple(dict.fromkeys(found for module in modules for found in repairs_in(module)))
+
+
+def chosen_repairs(allow: Collection[str], users: Iterable[Repair] = ()) -> list[Repair]:
+    return [own for own in (*users, *builtin_repairs()) if own.allow in (None, *allow)]

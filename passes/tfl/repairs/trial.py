@@ -15,9 +15,9 @@ from qcompiler.passes.tfl.plugin.rules import RULES
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.hints import with_hint
 from qcompiler.passes.tfl.repairs.loops import harmless_branches, known_calls
-from qcompiler.passes.tfl.repairs.mender import Mender, chosen_repairs
+from qcompiler.passes.tfl.repairs.mender import Mender
 from qcompiler.passes.tfl.repairs.recurrent import can_unroll
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, WHOLE_SUBGRAPH
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, WHOLE_SUBGRAPH, chosen_repairs
 from qcompiler.passes.tfl.repairs.state import movable_variables
 from qcompiler.runtime.manifest import Obstacle
 
@@ -33,7 +33,7 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
     ops = {(view.subgraph.index, at): op for view in views for at, op in enumerate(view.ops)}
     fatal = {(obstacle.subgraph, obstacle.node) for obstacle in obstacles}
     waiting = [op for place, op in ops.items() if place in fatal or _is_refused(op)]
-    mender, allowances = Mender(module, ()), dict[Any, str | None]()
+    mender, allowances = Mender(module), dict[Any, str | None]()
     for allow in (None, *ALLOWANCES):
         left = [op for op in waiting if op not in allowances]
         allowances = dict.fromkeys(_repaired(mender, left, allow), allow) | allowances
