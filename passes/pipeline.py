@@ -31,7 +31,7 @@ from qcompiler.passes.qhpi.kernels.layouts import ChooseLayoutsPass
 from qcompiler.passes.qhpi.rewrite import EarlyRewritePass
 from qcompiler.passes.settings import Settings, configure
 from qcompiler.passes.tfl.fold import FoldPass, fold_module
-from qcompiler.passes.tfl.judge import obstacles_of
+from qcompiler.passes.tfl.judge import MISCOMPUTED, obstacles_of
 from qcompiler.passes.tfl.partition import Verdicts
 from qcompiler.passes.tfl.regions import (
     PartitionPass,
@@ -79,6 +79,7 @@ class Compiled(NamedTuple):
     """Each with its edges: its subgraph, its partition, and its input and output tensors."""
     constants: list[Array]
     obstacles: tuple[Obstacle, ...]
+    miscomputed: tuple[Obstacle, ...]
 
 
 @dataclass
@@ -132,7 +133,7 @@ class Pipeline:
             views = entry_views(module)
         model = model_of(module, views)
         subgraphs = [(view.opened, read_verdicts(view)) for view in views]
-        obstacles = obstacles_of(module)
+        obstacles, wrong = obstacles_of(module), obstacles_of(module, MISCOMPUTED)
         if self.strict:
             _refuse_obstacles(obstacles)
             _refuse_fallbacks(subgraphs)
@@ -143,7 +144,7 @@ class Pipeline:
             with self._timer(EMIT):
                 emitted.append((edges, emitter.emit(placed)))
         with self._timer(EMIT):
-            return Compiled(model, subgraphs, emitted, emitter.constants(), obstacles)
+            return Compiled(model, subgraphs, emitted, emitter.constants(), obstacles, wrong)
 
     def _is_watched(self, stages: Sequence[ModulePass]) -> bool:
         return bool(self.watch) or any(stage.name in self.extra_passes for stage in stages)

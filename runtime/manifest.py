@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from qcompiler.errors import InputError
 from qcompiler.runtime.program import Count, Program
@@ -36,7 +36,7 @@ class Refusal(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Something that makes the runtime's own compile fail as a whole."""
+    """Something that makes the runtime's own compile fail as a whole, or its result wrong."""
 
     rule: str
     requirement: str
@@ -123,6 +123,8 @@ class Manifest(Struct, frozen=True):
     stack: str = ""
     """What the runtime's rules were held against."""
     obstacles: tuple[Obstacle, ...] = ()
+    miscomputed: tuple[Obstacle, ...] | UnsetType = UNSET
+    """What the runtime compiles and gets wrong. Only a blob that has some stores the field."""
 
 
 def needs_litert(graph: Graph) -> bool:

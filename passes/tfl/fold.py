@@ -27,7 +27,7 @@ from qcompiler.passes.lowering.framework import Lowering
 from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.arranging import dissolve_partitions
 from qcompiler.passes.tfl.inline import close_claimed, inline_composites
-from qcompiler.passes.tfl.judge import forget_obstacles, judge_module
+from qcompiler.passes.tfl.judge import MISCOMPUTED, OBSTACLES, judge_module
 from qcompiler.passes.tfl.shapes import TRUE_SHAPES, for_litert, needs_litert
 from qcompiler.passes.tfl.support import is_folded
 from qcompiler.qhpi.package import Registry
@@ -85,8 +85,8 @@ def _write_folded(view: View) -> None:
 def forget_results(module: ModuleOp) -> None:
     """Undo what passes have noted on a model, which may have been edited since."""
     dissolve_partitions(module)
-    forget_obstacles(module)
-    module.attributes.pop(TRUE_SHAPES, None)
+    for key in (OBSTACLES, MISCOMPUTED, TRUE_SHAPES):
+        module.attributes.pop(key, None)
     for op in module.walk():
         for key in ("folded", "refusal"):
             op.properties.pop(key, None)

@@ -22,7 +22,7 @@ from qcompiler.dialects.tfl.view import View, entry_ops, entry_views
 from qcompiler.errors import ModelError, OptionError
 from qcompiler.passes.settings import configuration
 from qcompiler.passes.tfl.arranging import arrange, dissolve_partitions
-from qcompiler.passes.tfl.judge import obstacles_of
+from qcompiler.passes.tfl.judge import MISCOMPUTED, OBSTACLES
 from qcompiler.passes.tfl.partition import Verdicts, partition
 from qcompiler.runtime.manifest import Refusal
 
@@ -55,7 +55,7 @@ def partition_module(module: ModuleOp, views: Sequence[View] = ()) -> Sequence[V
         refusals = verdicts[-1].refusals
         for index, node in enumerate(view.ops):
             node.refusal = structs.asdict(refusals[index]) if index in refusals else None
-    if obstacles_of(module) or any(own.refusals for own in verdicts):
+    if module.attributes.keys() & {OBSTACLES, MISCOMPUTED} or any(own.refusals for own in verdicts):
         from qcompiler.passes.tfl.repairs.trial import name_repairs
 
         name_repairs(module, views)

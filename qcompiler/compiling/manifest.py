@@ -1,5 +1,7 @@
 """What a blob says about a compile: its options, its target and its graphs."""
 
+from msgspec import UNSET
+
 from qcompiler.compiling.options import CompileOptions
 from qcompiler.passes.describe import describe_graph
 from qcompiler.passes.pipeline import Compiled
@@ -36,6 +38,7 @@ def manifest_of(
         unmeasured=options.chip.unmeasured(options.machine),
         stack=STACKS.get(options.chosen_runtime, ""),
         obstacles=compiled.obstacles,
+        miscomputed=compiled.miscomputed or UNSET,
     )
 
 

@@ -41,7 +41,7 @@ def obstacle_remarks(name: str, summary: Figures) -> list[str]:
     return [
         f"{name} FAILS to compile for the phone [{first.rule}]. {first.remedy}"
         for first, *_ in obstacles_by_rule(summary)
-    ] + [f"In {name}, {text}." for text in miscomputed_texts(summary.miscomputed)]
+    ] + [f"In {name}, {text}" for text in miscomputed_texts(summary.miscomputed)]
 
 
 def accuracy_figures(sums: Sums, reference: Subject) -> Row:

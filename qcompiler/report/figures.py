@@ -119,8 +119,8 @@ class Figures:
     """For each reason why weights take more bits than in the file, the nodes that read them."""
     other_fallbacks: dict[str, int]
     """For each other signature with nodes on the CPU, how many. Its own summary says why."""
-    miscomputed: dict[str, tuple[int, ...]]
-    """By signature, the cache updates that the plugin takes and gets wrong. Here they are right."""
+    miscomputed: tuple[Obstacle, ...]
+    """What the runtime compiles and then gets wrong, in any subgraph. Here it is right."""
 
     @property
     def latency_is_partial(self) -> bool:

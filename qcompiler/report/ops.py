@@ -12,7 +12,7 @@ from qcompiler.passes.tfl import delegate
 from qcompiler.passes.tfl.backends import BACKEND_OPS, BACKEND_RULES, DELEGATE_OPS
 from qcompiler.passes.tfl.plugin import rules as plugin
 from qcompiler.passes.tfl.plugin.forms import MAX_RANKS
-from qcompiler.passes.tfl.plugin.obstacles import KINDS
+from qcompiler.passes.tfl.plugin.obstacles import KINDS, MISCOMPUTED, Kind
 from qcompiler.passes.tfl.runtime_rule import RuntimeRule
 from qcompiler.qhpi.package import is_public
 
@@ -54,6 +54,12 @@ Each makes the plugin's compile fail as a whole, and goes in `summary.obstacles`
 | Obstacle | Requirement | Remedy | Seen in |
 |---|---|---|---|
 {obstacles}
+
+These compile, and then give a wrong result or none. They go in `summary.miscomputed`.
+
+| Fault | Requirement | Remedy | Seen in |
+|---|---|---|---|
+{miscomputed}
 
 ## Rules of `qnn-delegate`
 
@@ -138,10 +144,8 @@ def markdown_page() -> str:
         ops=_rows((support.op, *support.cells()) for support in ops),
         stack=plugin.STACK,
         plugin=_rows(map(_rule_cells, plugin.RULES)),
-        obstacles=_rows(
-            (f"`{name}`", f"{kind.requirement} {kind.lifted}".strip(), kind.remedy, kind.evidence)
-            for name, kind in KINDS.items()
-        ),
+        obstacles=_rows(map(_obstacle_cells, KINDS, KINDS.values())),
+        miscomputed=_rows(map(_obstacle_cells, MISCOMPUTED, MISCOMPUTED.values())),
         delegate=_rows(map(_rule_cells, delegate.RULES)),
         common=_rows((f"`{rule.name}`", rule.requirement, rule.remedy) for rule in COMMON_RULES),
         exempt=", ".join(sorted(op for op, own in builtin_lowerings().items() if not own.computes)),
@@ -156,6 +160,10 @@ def _public_ops() -> Iterable[tuple[str, str]]:
         if is_public(name):
             alike[str(info.input_names)].append(f"`{name.removeprefix('q::QNN_')}`")
     return ((" ".join(names), inputs) for inputs, names in alike.items())
+
+
+def _obstacle_cells(name: str, kind: Kind) -> tuple[str, ...]:
+    return f"`{name}`", f"{kind.requirement} {kind.lifted}".strip(), kind.remedy, kind.evidence
 
 
 def _rule_cells(rule: RuntimeRule) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def verdict(summary: Figures, next_step: Html | None = None) -> Html:
     ]
     caveat = tag("p", "The figures below suppose that it compiled.") if obstacles else None
     wrong = [
-        tag("p", prose(f"Here it is right, but {text}."))
+        tag("p", prose(f"Here it is right, but {text}"))
         for text in miscomputed_texts(summary.miscomputed)
     ]
     heading = tag("p", tag("b", title))

@@ -53,24 +53,6 @@ def entry_keys(manifest: Manifest) -> list[str | None]:
     return list(dict.fromkeys(keys.get(graph.index) for graph in manifest.graphs))
 
 
-def miscomputed(manifest: Manifest) -> dict[str, tuple[int, ...]]:
-    """The plugin writes one position of axis 1, whatever a DYNAMIC_UPDATE_SLICE is given."""
-
-    def is_misread(node: NodeInfo, graph: Graph) -> bool:
-        if node.op != "DYNAMIC_UPDATE_SLICE" or stays_on_cpu(node):
-            return False
-        data, update = (graph.tensors[index].shape for index in node.inputs[:2])
-        return len(data) != 4 or update != (data[0], 1, *data[2:])
-
-    keys = {entry.graph: entry.key for entry in reversed(manifest.signatures)}
-    found = {
-        keys.get(graph.index, "main"): tuple(n.index for n in graph.nodes if is_misread(n, graph))
-        for graph in manifest.graphs
-        if manifest.options.get("runtime") == "litert"
-    }
-    return {key: nodes for key, nodes in found.items() if nodes}
-
-
 def _summary(
     manifest: Manifest, signature: str | None, rows: dict[str, SignatureFigures]
 ) -> Summary:
@@ -124,7 +106,7 @@ def _summary(
         ),
         widened=_widened(graph),
         package_nodes=package_nodes(graph),
-        miscomputed=miscomputed(manifest),
+        miscomputed=manifest.miscomputed or (),
         other_fallbacks={
             other.key: row.nodes - row.nodes_delegated
             for other in manifest.signatures

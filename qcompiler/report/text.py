@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from qcompiler.host import IS_WINDOWS
 from qcompiler.report.figures import Figures, SignatureFigures
@@ -140,8 +140,12 @@ def obstacles_title(summary: Figures) -> str:
 
 
 def obstacles_by_rule(summary: Figures) -> Iterable[list[Obstacle]]:
+    return _by_rule(summary.obstacles)
+
+
+def _by_rule(obstacles: Iterable[Obstacle]) -> Iterable[list[Obstacle]]:
     groups: dict[str, list[Obstacle]] = {}
-    for obstacle in summary.obstacles:
+    for obstacle in obstacles:
         groups.setdefault(obstacle.rule, []).append(obstacle)
     return groups.values()
 
@@ -173,10 +177,10 @@ def _obstacles(summary: Figures) -> Iterator[str]:
             yield f"    and {len(rest)} more"
 
 
-def miscomputed_texts(miscomputed: Mapping[str, Sequence[int]]) -> Iterator[str]:
-    for key, nodes in miscomputed.items():
-        updates = f"{counted(len(nodes), 'cache update')} of {key!r}, such as node {nodes[0]}"
-        yield f"a phone would miscompute {updates}: `qcompiler optimize` repairs this"
+def miscomputed_texts(miscomputed: Iterable[Obstacle]) -> Iterator[str]:
+    for first, *rest in _by_rule(miscomputed):
+        place = obstacle_text(first) + f", and {len(rest)} more" * bool(rest)
+        yield f"a phone would miscompute it, as {place} [{first.rule}]. {first.remedy}"
 
 
 def unmodelled_text(summary: Figures) -> str:

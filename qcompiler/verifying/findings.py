@@ -1,8 +1,9 @@
 """What `verify` finds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
+from qcompiler.runtime.manifest import Obstacle
 from qcompiler.verifying.measure import Difference
 
 Status = Literal["exact", "close", "differs", "fused", "folded", "cpu", "unchecked"]
@@ -100,7 +101,7 @@ class Findings:
     """With `data`: the first sample that fails, or else the least precise."""
     samples: int = 1
     """How many were run."""
-    miscomputed: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    miscomputed: tuple[Obstacle, ...] = ()
     """As in the summary: nodes that are right here, and that a phone gets wrong."""
 
     @property

@@ -127,7 +127,7 @@ def _findings(result: Findings) -> Iterator[str]:
         if error.snr_db < _FLOAT32_ROUNDING_DB:
             where = f"on {_short(name)!r}: {_full(error)}"
             yield f"LiteRT's default kernels differ from its own reference {where}."
-    yield from (f"Beyond this, {text}." for text in miscomputed_texts(result.miscomputed))
+    yield from (f"Beyond this, {text}" for text in miscomputed_texts(result.miscomputed))
     if repair := result.repair:
         yield f"Remedy, tried: after `{repair.command}` it matches, and takes {_times(repair)}."
     if result.remedy:

@@ -11,7 +11,6 @@ from qcompiler.data.dataset import DATA_KEYS, Data, Source, inputs_of
 from qcompiler.errors import InputError, OptionError
 from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.qhpi import Array
-from qcompiler.report.summary import miscomputed
 from qcompiler.running.context import Context
 from qcompiler.running.tensors import Inputs
 from qcompiler.tflite.reader import ModelSource
@@ -86,7 +85,7 @@ def verify_context(
         seed=int(seed) if inputs is None else None,
         remedy=remedy,
         repair=repair,
-        miscomputed=miscomputed(context.manifest),
+        miscomputed=context.manifest.miscomputed or (),
     )
 
 

@@ -23,7 +23,7 @@ def test_the_npu_takes_it_whole_and_a_second_run_changes_nothing(row):
     path = PATHS[row["folder"]](row["model"])
     result = qc.optimize(path, allow="rounding", input_shapes=input_shapes(path))
     for before, after in result.signatures.values():
-        assert (after.obstacles, after.partitions, after.miscomputed) == ((), 1, {})
+        assert (after.obstacles, after.partitions, after.miscomputed) == ((), 1, ())
         # Only what no remedy promised to repair is left.
         left = [own.op for own in before.fallbacks if "qcompiler optimize" not in own.remedy]
         assert {own.op for own in after.fallbacks} <= {*left}

@@ -77,15 +77,103 @@ def test_a_cache_is_written_where_litert_writes_it(shape, count, name, start):
     model = m.build(m.op("DYNAMIC_UPDATE_SLICE", [cache, new, packed], m.tensor(shape, **INT16)))
     new = check(model, name, [*inputs_for(model)[:2], np.array(start, np.int32)])
     assert "DYNAMIC_UPDATE_SLICE" not in ops_of(new)
-    if start == 0:
-        before, after = (qc.compile(own).summary for own in (model, new))
-        assert (before.miscomputed, after.miscomputed) == ({"main": (1,)} if count == 1 else {}, {})
-        assert ("a phone would miscompute" in str(before)) == (count == 1)
-        assert (qc.check(model).ok, qc.check(new).ok) == (count != 1, True)
-        assert ("would miscompute" in str(qc.verify(model))) == (count == 1)
-        rows = qc.evaluate(model, [model, new], [inputs_for(model)], layer_samples=0)
-        assert rows[1]["obstacles"] == ("would miscompute" in str(rows)) == (count == 1)
-        assert ("gets it WRONG" in before._repr_html_()) == (count == 1)
+
+
+def cache_update(m):
+    cache, new = m.input((1, 3, 16, 4)), m.input((1, 3, 1, 4))
+    return m.op(
+        "DYNAMIC_UPDATE_SLICE", [cache, new, m.input((4,), "int32")], m.tensor((1, 3, 16, 4))
+    )
+
+
+def in_composite(m):
+    body = m.subgraph()
+    body.set_outputs(cache_update(body))
+    inputs = [m.input((1, 3, 16, 4)), m.input((1, 3, 1, 4)), m.input((4,), "int32")]
+    options = {"name": "my.update", "decomposition_subgraph_index": body.index}
+    y = m.op("STABLEHLO_COMPOSITE", inputs, m.tensor((1, 3, 16, 4)), **options)
+    m.graph.operators[-1].builtinOptions2.compositeAttributes = np.frombuffer(Dumps({}), "u1")
+    return y
+
+
+def indices_alone(m):
+    results = [m.tensor((1, 4)), m.tensor((1, 4), "int32")]
+    return m.op("TOPK_V2", [m.input((1, 32)), m.constant(4)], results)[1]
+
+
+def dead_node(m):
+    x = m.input((4,))
+    return [m.op(op, [x], m.tensor((4,))) for op in ("TANH", "RELU")][1]
+
+
+@pytest.mark.parametrize(
+    ("build", "rule", "name"),
+    [
+        (cache_update, "update-axis", "misread-update"),
+        (in_composite, "update-axis", "miscomputed-part"),
+        (indices_alone, "unread-result", "read-both"),
+        (dead_node, "unread-result", "unread-node"),
+    ],
+)
+def test_what_a_phone_would_miscompute_fails_check_and_is_repaired(build, rule, name):
+    m = ModelBuilder()
+    new = check(model := m.build(build(m)), name)
+    before = qc.load(qc.compile(model).to_bytes()).summary
+    (found,) = before.miscomputed
+    assert found.rule == rule and found.remedy.startswith("`qcompiler optimize` repairs this")
+    assert "a phone would miscompute" in str(before) and "gets it WRONG" in before._repr_html_()
+    assert (qc.check(model).ok, qc.check(new).ok) == (False, True)
+    assert not qc.compile(model, runtime="qnn").summary.miscomputed
+
+
+def choice(m, kind, x, y):
+    inputs = [m.input((2, 4, 8), "bool"), *(m.input(own, kind, scale=0.1) for own in (x, y))]
+    return m.op("SELECT_V2", inputs, m.tensor((2, 4, 8), kind, scale=0.1))
+
+
+def position_update(m, is_computed=False):
+    cache, new = m.input((1, 16, 3, 4), **INT16), m.input((1, 1, 3, 4), **INT16)
+    new = m.op("ADD", [new, new], m.tensor((1, 1, 3, 4), **INT16)) if is_computed else new
+    inputs = [cache, new, m.input((4,), "int32")]
+    return m.op("DYNAMIC_UPDATE_SLICE", inputs, m.tensor((1, 16, 3, 4), **INT16))
+
+
+def lookup(m, rank, kind="int32"):
+    indices = m.constant(RANDOM.integers(0, 4, (1,) * (rank - 2) + (6, 2)), "int32")
+    result = m.tensor((1,) * (rank - 2) + (6,), kind)
+    return m.op("GATHER_ND", [m.input((4, 16), kind), indices], result)
+
+
+def window(m, rows):
+    parts = [m.input((1, size, 1, 8), **INT16) for size in (4, rows)]
+    joined = m.op("CONCATENATION", parts, m.tensor((1, 4 + rows, 1, 8), **INT16), axis=1)
+    bounds = map(m.constant, ([0, -4, 0, 0], [0] * 4, [1] * 4))
+    y = m.tensor((1, 4, 1, 8), **INT16)
+    return m.op("STRIDED_SLICE", [joined, *bounds], y, begin_mask=13, end_mask=15)
+
+
+@pytest.mark.parametrize(
+    ("build", "obstacle", "name"),
+    [
+        (lambda m: choice(m, "int8", (8,), (2, 4, 8)), "broadcast-select", "broadcast-inputs"),
+        (lambda m: choice(m, "int16", (1,), (4, 1)), "broadcast-select", "broadcast-inputs"),
+        (lambda m: choice(m, "int8", (2, 4, 8), (8,)), None, None),
+        (lambda m: choice(m, "uint8", (8,), (2, 4, 8)), None, None),
+        (position_update, "broadcast-select", "broadcast-inputs"),
+        (lambda m: position_update(m, is_computed=True), None, None),
+        (lambda m: lookup(m, 5), "gather-nd-rank", "gather-nd-as-gather"),
+        (lambda m: lookup(m, 4), None, None),
+        (lambda m: window(m, 1), "sliding-window", "plain-window"),
+        (lambda m: window(m, 2), None, None),
+    ],
+)
+def test_what_qualcomms_compiler_has_no_kernel_for_is_an_obstacle(build, obstacle, name):
+    m = ModelBuilder()
+    model = m.build(build(m))
+    assert faults(model) == [obstacle] * bool(obstacle)
+    if obstacle:
+        check(model, name)
+        assert "qcompiler optimize" in qc.compile(model).summary.obstacles[0].remedy
 
 
 @pytest.mark.parametrize("is_dequantized", [False, True])

@@ -1,4 +1,4 @@
-"""What makes the plugin's compile fail as a whole. It then leaves nothing to the CPU: it stops."""
+"""What makes the plugin's compile fail as a whole, and what it compiles and then gets wrong."""
 
 import math
 import re
@@ -59,6 +59,20 @@ KINDS = {
         "An 8-bit MAXIMUM or MINIMUM must not have a constant of its result's shape and scale.",
         "Give the constant a shape that broadcasts, or a scale of its own.",
     ),
+    "broadcast-select": Kind(
+        "A SELECT must not broadcast an input of its partition that has several int16 values, or "
+        "int8 ones as its first choice alone. A DYNAMIC_UPDATE_SLICE is such a SELECT.",
+        "Put a BROADCAST_TO in front of the SELECT.",
+    ),
+    "gather-nd-rank": Kind(
+        "The indices and the result of a GATHER_ND must have at most 4 dimensions.",
+        "Flatten the indices to a list of coordinates, and RESHAPE the result.",
+    ),
+    "sliding-window": Kind(
+        "A STRIDED_SLICE must not be `[:, n:, :, :]` of an int8 or int16 CONCATENATION that "
+        "appends one row, as in streaming models.",
+        "Use a SLICE, or give the STRIDED_SLICE no masks.",
+    ),
     "tensor-names": Kind(
         "The inputs and outputs of a partition must have names that differ, punctuation aside.",
         "Give every tensor a name of its own.",
@@ -79,13 +93,28 @@ KINDS = {
         _BOTH,
     ),
 }
+MISCOMPUTED = {
+    "update-axis": Kind(
+        "A DYNAMIC_UPDATE_SLICE must write one position along axis 1 of 4 dimensions.",
+        "Export caches as [batch, position, head, depth], or write them with a mask.",
+        "LiteRT's source, the emulator",
+    ),
+    "unread-result": Kind(
+        "Each result of a node on the NPU must be read. It becomes an output of the compiled "
+        "graph otherwise, which takes another's buffer or gets none.",
+        "Return it from the model, or do not compute it.",
+        "LiteRT's source",
+    ),
+}
 _DESCRIBABLE = {*DTYPES, "INT2"} - {"COMPLEX64", "COMPLEX128"}
+SELECTS = {"SELECT": 1, "SELECT_V2": 1, "DYNAMIC_UPDATE_SLICE": 0}
+"""The position of the value for a true condition. The other follows it."""
 
 
 def _obstacle(
     rule: str, offense: str, subgraph: int, node: Node | None = None, tensor: Tensor | None = None
 ) -> Obstacle:
-    requirement, remedy = KINDS[rule][:2]
+    requirement, remedy = (KINDS.get(rule) or MISCOMPUTED[rule])[:2]
     places = (None if place is None else place.index for place in (node, tensor))
     return Obstacle(rule, requirement, offense, remedy, subgraph, *places)
 
@@ -97,6 +126,48 @@ def find_obstacles(model: Model, selections: Sequence[Selection]) -> list[Obstac
         found += _in_nodes(selection)
         found += _in_partitions(selection)
     return found
+
+
+def find_miscomputed(selection: Selection) -> Iterator[Obstacle]:
+    read = {*selection.outputs, *(t for node, _ in selection.nodes for t in node.inputs)}
+    for node in (node for node, refusal in selection.nodes if not refusal):
+        if updates_another_axis(node):
+            offense = f"{node} puts {node.input(1).shape} into {node.output.shape}"
+            yield _obstacle("update-axis", offense, selection.index, node)
+        for tensor in node.outputs:
+            if tensor not in read:
+                offense = f"nothing reads {tensor} of {node}"
+                yield _obstacle("unread-result", offense, selection.index, node, tensor)
+
+
+def updates_another_axis(node: Node) -> bool:
+    """The plugin writes one position of axis 1, whatever a DYNAMIC_UPDATE_SLICE is given."""
+    if node.op != "DYNAMIC_UPDATE_SLICE":
+        return False
+    shape = node.output.shape
+    return len(shape) != 4 or node.input(1).shape != (shape[0], 1, *shape[2:])
+
+
+def broadcast_choices(node: Node) -> list[Tensor]:
+    """Return the operands of a SELECT that the compiler cannot take as a partition's inputs."""
+    if (first := SELECTS.get(node.op)) is None:
+        return []
+    x, y, result = node.input(first), node.input(first + 1), node.output
+    spread = [t for t in (x, y) if 1 < math.prod(t.shape) < math.prod(result.shape)]
+    is_lacking = result.type == "INT16" or (result.type == "INT8" and spread == [x])
+    return [tensor for tensor in spread if is_lacking and not tensor.is_constant]
+
+
+def slides_window(node: Node, source: Node) -> bool:
+    """Tell whether a node is a slice, of what `source` gives, that the compiler fails on."""
+    is_signed = node.output.type in ("INT8", "INT16")
+    if (source.op, node.op) != ("CONCATENATION", "STRIDED_SLICE") or not is_signed:
+        return False
+    whole, masks = source.output.shape, (node.options["begin_mask"], node.options["end_mask"])
+    if masks != (0b1101, 0b1111) or (len(whole), len(node.output.shape)) != (4, 4):
+        return False
+    rows = [part.shape[1:2] for part in source.present_inputs]
+    return rows == [(whole[1] - 1,), (1,)] and 1 < node.output.shape[1] < whole[1]
 
 
 def node_obstacles(node: Node, refusal: Refusal | None) -> Iterator[Obstacle]:
@@ -168,11 +239,21 @@ def _in_nodes(selection: Selection) -> Iterator[Obstacle]:
             if len(constants) == len(forms) == 1 and math.prod(node.output.shape) > 1:
                 offense = f"{node} has {constants[0]}"
                 yield _obstacle("constant-extreme", offense, selection.index, node, constants[0])
+        elif node.op == "GATHER_ND":
+            for tensor in [t for t in (node.input(1), node.output) if t.shape[4:]][:1]:
+                offense = f"{tensor} of {node} has {len(tensor.shape)}"
+                yield _obstacle("gather-nd-rank", offense, selection.index, node, tensor)
 
 
 def _in_partitions(selection: Selection) -> Iterator[Obstacle]:
     for nodes in selection.partitions:
-        made = {tensor for node in nodes for tensor in node.outputs}
+        made = {tensor: node for node in nodes for tensor in node.outputs}
+        for node in (node for node in nodes if node.op in SELECTS or node.op == "STRIDED_SLICE"):
+            if (source := made.get(node.input(0))) and slides_window(node, source):
+                yield _obstacle("sliding-window", f"{node} slices {source}", selection.index, node)
+            for tensor in (tensor for tensor in broadcast_choices(node) if tensor not in made):
+                offense = f"{node} broadcasts {tensor}"
+                yield _obstacle("broadcast-select", offense, selection.index, node, tensor)
         if all(t in made or t.is_constant for node in nodes for t in node.present_inputs):
             offense = f"the partition from {nodes[0]} to {nodes[-1]} reads only constants"
             yield _obstacle("constant-partition", offense, selection.index, nodes[0])

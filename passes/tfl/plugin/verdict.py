@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from qcompiler.passes.lowering.framework import Support
-from qcompiler.passes.tfl.plugin.obstacles import find_obstacles
+from qcompiler.passes.tfl.plugin.obstacles import find_miscomputed, find_obstacles
 from qcompiler.passes.tfl.plugin.selection import Selection, select
 from qcompiler.qhpi import Machine
 from qcompiler.runtime.manifest import Obstacle
@@ -16,6 +16,7 @@ class PluginVerdict(NamedTuple):
     subgraphs: dict[int, Selection]
     """By index: all but the bodies of composites. Each has its `refusals` and `partitions`."""
     obstacles: list[Obstacle]
+    miscomputed: list[Obstacle]
 
 
 def plugin_verdict(
@@ -32,4 +33,5 @@ def plugin_verdict(
         for index, graph in graphs.items()
         if index not in bodies
     }
-    return PluginVerdict(selections, find_obstacles(model, [*selections.values()]))
+    miscomputed = [found for own in selections.values() for found in find_miscomputed(own)]
+    return PluginVerdict(selections, find_obstacles(model, [*selections.values()]), miscomputed)

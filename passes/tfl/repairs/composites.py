@@ -7,8 +7,10 @@ from xdsl.ir import Operation, SSAValue
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.ops import returned, subgraph_named
+from qcompiler.passes.tfl.plugin.obstacles import updates_another_axis
 from qcompiler.passes.tfl.plugin.selection import CPU_CALL
 from qcompiler.passes.tfl.repairs.edit import Edit
+from qcompiler.passes.tfl.repairs.faults import node_of, parts_of
 from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Replacement, repair
 from qcompiler.tflite.schema import COMPOSITE
 
@@ -25,6 +27,18 @@ def open_composite(op: Any, b: Edit) -> Replacement:
         copy.properties.pop("names", None)  # They are the body's.
         b.insert(copy)
     return [values[result] for result in returned(body)]
+
+
+@repair(COMPOSITE, "open a composite with a part that the plugin would get wrong", when="always")
+def miscomputed_part(op: Any, b: Edit) -> Replacement:
+    """STABLEHLO_COMPOSITE with a misread cache update, or an unread result -> its nodes"""
+    is_wrong = (
+        updates_another_axis(node_of(part)) or not all(result.uses for result in part.results)
+        for part in parts_of(op)
+    )
+    is_unread = not all(result.uses for result in op.results)
+    is_needed = (is_unread or any(is_wrong)) and b.mender.is_plugins(op)
+    return open_composite.build(op, b) if is_needed else None
 
 
 @repair(WHOLE_SUBGRAPH, "give each composite a body of its own", needs_shapes=False)

@@ -7,10 +7,10 @@ from xdsl.ir import BlockArgument, SSAValue
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.locations import nodes_of
-from qcompiler.passes.lowering.claims import is_claimed, is_taken, lowering_for
 from qcompiler.passes.lowering.framework import Support
 from qcompiler.passes.settings import Settings
 from qcompiler.passes.tfl import support
+from qcompiler.passes.tfl.judge import is_for_package
 from qcompiler.passes.tfl.plugin import selection
 from qcompiler.passes.tfl.plugin.obstacles import node_obstacles
 from qcompiler.qhpi.package import Registry
@@ -75,7 +75,7 @@ def _plugin_faults(
     node, machine = node_of(op), settings.machine
     name = node.options["name"] if op.op == COMPOSITE else None
     refusal = selection.judge(node, Support("htp", machine, machine.has_fp16, "litert"))
-    if refusal and (name == selection.NPU_CALL or _is_claimed(node, registry)):
+    if refusal and (name == selection.NPU_CALL or is_for_package(node, registry)):
         return
     if refusal and may_open and op.regions and name != selection.CPU_CALL:
         for part in parts_of(op):
@@ -84,10 +84,3 @@ def _plugin_faults(
         yield Fault(obstacle.rule, is_fatal=True)
     elif refusal:
         yield Fault(refusal.rule)
-
-
-def _is_claimed(node: Node, registry: Registry) -> bool:
-    if node.op == COMPOSITE:
-        return is_taken(node, registry)
-    lowering = lowering_for(node, registry)
-    return lowering is not None and is_claimed(node, lowering)

@@ -7,6 +7,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
+from qcompiler.passes.tfl.plugin.obstacles import updates_another_axis
 from qcompiler.passes.tfl.repairs.edit import (
     Edit,
     around,
@@ -16,6 +17,7 @@ from qcompiler.passes.tfl.repairs.edit import (
     shape_of,
     with_size,
 )
+from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 
 
@@ -130,8 +132,7 @@ def update_as_select(op: Any, b: Edit) -> Replacement:
         update = b.gathered(update, axis, sources) if count > 1 else update
         mask = b.logical_or(mask, is_old) if mask else is_old
     if mask and op.result.type.quantization and shape_of(update) != shape:
-        # Qualcomm's compiler has no kernel for a SELECT that broadcasts quantized data.
-        update = b.broadcast_to(update, list(shape), shape=shape)
+        update = b.broadcast_to(update, list(shape), shape=shape)  # See `broadcast-select`.
     return b.selected(mask, op.input, update) if mask else update
 
 
@@ -143,8 +144,5 @@ def misread_update(op: Any, b: Edit) -> Replacement:
 
     That is so for one position of a cache of [1, head, position, depth], as a decoder writes it.
     """
-    shape = shape_of(op.input)
-    if b.mender.settings.runtime != "litert" or b.mender.faults(op):
-        return None
-    is_understood = len(shape) == 4 and shape_of(op.update) == with_size(shape, 1, 1)
-    return None if is_understood else update_as_select.build(op, b)
+    is_misread = b.mender.is_plugins(op) and updates_another_axis(node_of(op))
+    return update_as_select.build(op, b) if is_misread else None

@@ -177,7 +177,7 @@ def small_as_int32(op: Any, b: Edit) -> Replacement:
     kind = tfl.type_of(data)
     if kind.element not in ("BOOL", "INT8", "UINT8", "INT16") or kind.quantization:
         return None
-    if op.op in ("RESHAPE", "GATHER_ND"):  # Qualcomm's compiler may fail on the latter, in int32.
+    if op.op == "RESHAPE":
         return None
     values = (*op.inputs["SELECT" in op.op :], *op.results[op.op in COMPARISONS.split() :])
     return _in_int32(op, b, [own for own in values if own and element_of(own) == kind.element])

@@ -87,6 +87,10 @@ class Mender:
             self._faults[op] = operands, faults_of(op, self.settings, self.registry)
         return self._faults[op][1]
 
+    def is_plugins(self, op: tfl.NodeOp) -> bool:
+        """Tell whether LiteRT's plugin takes a node, though its compile may then fail."""
+        return self.settings.runtime == "litert" and all(own.is_fatal for own in self.faults(op))
+
     def seen(self, value: Any) -> Extremes | None:
         """Return how far a sum, or what it adds up, has ranged in the source model."""
         index = self.origins.get((value.owner, value.index))

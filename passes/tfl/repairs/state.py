@@ -14,6 +14,7 @@ from qcompiler.dialects.tfl.ops import subgraph_named
 from qcompiler.dialects.tfl.view import subgraph_ops
 from qcompiler.passes.lowering.slices import strided_ranges
 from qcompiler.passes.tfl.fold import FoldPass
+from qcompiler.passes.tfl.plugin.obstacles import slides_window
 from qcompiler.passes.tfl.repairs.edit import Edit, made_by, shape_of
 from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.interface import State
@@ -134,11 +135,10 @@ def variables_as_edges(subgraph: Any, b: Edit) -> Replacement:
     return True
 
 
-@repair("STRIDED_SLICE", "slide a window of state with a plain SLICE", when="tidy")
+@repair("STRIDED_SLICE", "slide a window of state with a plain SLICE", when="always")
 def plain_window(op: Any, b: Edit) -> Replacement:
-    """STRIDED_SLICE(CONCATENATION(state, x)) of bytes -> SLICE. Qualcomm's compiler fails on it."""
-    is_known = all(tfl.values_of(value) is not None for value in op.inputs[1:])
-    if not is_known or op.result.type.dtype.itemsize > 1 or not made_by(op.input, "CONCATENATION"):
+    """STRIDED_SLICE(CONCATENATION(state, x)), on which Qualcomm's compiler fails -> SLICE"""
+    join = made_by(op.input, "CONCATENATION")
+    if not (join and b.mender.is_plugins(op) and slides_window(node := node_of(op), node_of(join))):
         return None
-    ranges, _ = strided_ranges(node_of(op, folded=True), shape_of(op.input))
-    return b.sliced(op.input, ranges) if all(own.step == 1 for own in ranges) else None
+    return b.sliced(op.input, strided_ranges(node, shape_of(op.input))[0])

@@ -12,9 +12,11 @@ from xdsl.traits import get_effects
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.types import NamesAttr
 from qcompiler.dialects.tfl.view import View, positions_of
-from qcompiler.passes.tfl.plugin.obstacles import clashing_names
+from qcompiler.passes.tfl.plugin.obstacles import SELECTS, broadcast_choices, clashing_names
 from qcompiler.passes.tfl.repairs.edit import Edit
+from qcompiler.passes.tfl.repairs.faults import node_of
 from qcompiler.passes.tfl.repairs.folding import constants_for
+from qcompiler.passes.tfl.repairs.indexing import update_as_select
 from qcompiler.passes.tfl.repairs.repair import WHOLE_SUBGRAPH, Replacement, repair
 
 
@@ -77,6 +79,24 @@ def node_order(subgraph: Any, b: Edit) -> Replacement:
         subgraph.block.detach_op(op)
         subgraph.block.insert_op_before(op, subgraph.block.last_op)
     return True
+
+
+@repair(WHOLE_SUBGRAPH, "broadcast a partition's input in front of a quantized SELECT")
+def broadcast_inputs(subgraph: Any, b: Edit) -> Replacement:
+    """SELECT_V2(condition, an input of one row, y) -> SELECT_V2(condition, BROADCAST_TO, y)"""
+    mender = b.mender
+    for run in runs_on_npu(subgraph, mender.faults) if mender.settings.runtime == "litert" else ():
+        for op in (op for op in run if op.op in SELECTS and mender.has_shapes(op)):
+            here, shape = b.at(op), op.result.type.shape
+            positions = (tensor.index for tensor in broadcast_choices(node_of(op)))
+            for at in [at for at in positions if op.operands[at].owner not in run]:
+                if op.op == "DYNAMIC_UPDATE_SLICE":
+                    mender.replace(
+                        {op.result: update_as_select.build(op, here)}, mender.added, here
+                    )
+                else:
+                    op.operands[at] = here.broadcast_to(op.operands[at], list(shape), shape=shape)
+    return bool(mender.added)
 
 
 @repair(WHOLE_SUBGRAPH, "name every output in the signature, once", needs_shapes=False)

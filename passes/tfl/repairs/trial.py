@@ -10,7 +10,7 @@ from xdsl.pattern_rewriter import PatternRewriter
 
 from qcompiler.dialects import tfl
 from qcompiler.dialects.tfl.view import View, positions_of
-from qcompiler.passes.tfl.judge import note_obstacles, obstacles_of
+from qcompiler.passes.tfl.judge import MISCOMPUTED, note_obstacles, obstacles_of
 from qcompiler.passes.tfl.plugin.rules import RULES
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.hints import with_hint
@@ -23,14 +23,17 @@ from qcompiler.runtime.manifest import Obstacle
 
 _PLUGINS_RULES = {rule.name for rule in RULES}
 _OF_WEIGHTS = ("dynamic-range", "int4-per-channel", "per-channel-dequantize", "blockwise-scales")
-_ALWAYS_REPAIRED = ("tensor-names", "shared-composite-body", "signature-mismatch")
+_ALWAYS_REPAIRED = {"tensor-names", "shared-composite-body", "signature-mismatch"}
+_ALWAYS_REPAIRED |= {"sliding-window", "broadcast-select"}
 _MOST_RESHAPED = 5
 
 
 def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
     """Amend the remedies of refusals and obstacles. Nothing else in the module changes."""
     obstacles = obstacles_of(module)
-    ops = {(view.subgraph.index, at): op for view in views for at, op in enumerate(view.ops)}
+    ops: dict[tuple[int, int | None], tfl.NodeOp] = {
+        (view.subgraph.index, at): op for view in views for at, op in enumerate(view.ops)
+    }
     fatal = {(obstacle.subgraph, obstacle.node) for obstacle in obstacles}
     waiting = [op for place, op in ops.items() if place in fatal or _is_refused(op)]
     mender, allowances = Mender(module), dict[Any, str | None]()
@@ -46,7 +49,7 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
             op.refusal = op.refusal | {"remedy": with_hint(op.refusal["remedy"], allowances[op])}
 
     def hinted(obstacle: Obstacle) -> Obstacle:
-        op = ops.get((obstacle.subgraph, -1 if obstacle.node is None else obstacle.node))
+        op = ops.get((obstacle.subgraph, obstacle.node))
         is_folded = obstacle.rule == "constant-partition" and op and "folded" in op.properties
         if obstacle.rule in _ALWAYS_REPAIRED or is_folded:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, None))
@@ -58,7 +61,13 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, allowances[op]))
         return obstacle
 
+    def mended(wrong: Obstacle) -> Obstacle:
+        op = ops.get((wrong.subgraph, wrong.node))
+        is_repaired = op and mender.has_shapes(op)
+        return replace(wrong, remedy=with_hint(wrong.remedy, None)) if is_repaired else wrong
+
     note_obstacles(module, [*map(hinted, obstacles)])
+    note_obstacles(module, [*map(mended, obstacles_of(module, MISCOMPUTED))], MISCOMPUTED)
 
 
 def _with_state_or_loops(mender: Mender, views: Sequence[View]) -> dict[Any, str | None]:

@@ -1,8 +1,4 @@
-"""Results that nothing reads.
-
-The plugin makes each an output of its compiled graph, though the node that calls that graph has no
-such output, and LiteRT pairs the two by position. Qualcomm's emulator refuses such a file.
-"""
+"""Results that nothing reads, which the plugin makes outputs of its compiled graph."""
 
 from typing import Any
 
@@ -11,11 +7,16 @@ from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 
 
 def _has_unread(op: Any, b: Edit) -> bool:
-    is_taken = b.mender.settings.runtime == "litert" and not b.mender.faults(op)
-    return is_taken and len({bool(result.uses) for result in op.results}) > 1
+    return len({bool(result.uses) for result in op.results}) > 1 and b.mender.is_plugins(op)
 
 
-@repair("TOPK_V2", "read both results, so that the compiled graph gains no output", when="tidy")
+@repair("", "remove nodes whose results nothing reads", when="always", needs_shapes=False)
+def unread_node(op: Any, b: Edit) -> Replacement:
+    """An op that the plugin takes, and that nothing reads -> nothing"""
+    return {} if b.mender.is_dead(op) and b.mender.is_plugins(op) else None
+
+
+@repair("TOPK_V2", "read both results, so that the compiled graph gains no output", when="always")
 def read_both(op: Any, b: Edit) -> Replacement:
     """The indices of TOPK_V2(x) alone -> SELECT_V2(LESS(values, values), indices, indices)"""
     if not _has_unread(op, b):
@@ -25,7 +26,7 @@ def read_both(op: Any, b: Edit) -> Replacement:
     return {op.results[at]: b.select_v2(never, kept, kept, result=kept.type)}
 
 
-@repair("SPLIT SPLIT_V UNPACK", "slice out only the parts that are read", when="tidy")
+@repair("SPLIT SPLIT_V UNPACK", "slice out only the parts that are read", when="always")
 def slice_what_is_read(op: Any, b: Edit) -> Replacement:
     """SPLIT(x), with a part that nothing reads -> SLICE(x) for each other part"""
     axes = [op.axis] if op.op == "UNPACK" else integers(op.axis)
