@@ -162,7 +162,7 @@ class Pipeline:
         for graph in lowered:
             for graph_pass in _ON_WHOLE_OPS[1:]:
                 with self._timer(graph_pass.name):
-                    graph.settle()
+                    graph.normalize()
                     graph_pass.transform(graph)
         return lowered
 

@@ -39,7 +39,7 @@ class _Level(NamedTuple):
     placements: Sequence[PlacePass]
     """Those after the first are tried only where TCM overflows."""
     schedules: Sequence[SchedulePass]
-    is_thrifty: bool = False
+    stops_early: bool = False
     """Tilings after the first are tried only where the units wait long for each other."""
 
 
@@ -48,7 +48,7 @@ _FINE = TilePass(128, room=0.4)
 _BOTH_ORDERS = (SchedulePass(), SchedulePass(by_path=True))
 _LEVELS = {
     "prepare": _Level([TilePass()], [PlacePass()], [SchedulePass()]),
-    "inference": _Level([TilePass(), _FINE], [PlacePass()], _BOTH_ORDERS, is_thrifty=True),
+    "inference": _Level([TilePass(), _FINE], [PlacePass()], _BOTH_ORDERS, stops_early=True),
     "o3": _Level(
         [*map(TilePass, (32, 16, 64, 128)), _FINE, TilePass(room=0.6), TilePass(room=0)],
         [*map(PlacePass, (0.2, 0, 0.1, 0.35))],
@@ -92,7 +92,7 @@ def _trials(graph: Graph, level: _Level, timer: Timer) -> Iterator[tuple[float, 
                 )
             if not _overflows(program):
                 break
-        if level.is_thrifty and not _is_slack(program, min(ends)):
+        if level.stops_early and not _is_slack(program, min(ends)):
             return
 
 

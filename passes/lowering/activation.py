@@ -46,23 +46,23 @@ def clamp(builder: Builder, node: Node, foldable: bool = False) -> OpRef:
     A `foldable` op is one whose clamp the fold_relu option drops, leaving only saturation.
     """
     result = builder.definition(node.output)
-    bounds = stored_bounds(_activation(node), result)
-    if _activation(node) == "TANH":
+    bounds = stored_bounds(activation_of(node), result)
+    if activation_of(node) == "TANH":
         builder.root.note("its fused TANH is ignored, as in LiteRT; Qualcomm's plugin applies it")
     if foldable and result.type.is_quantized and builder.root.option_int("fold_relu"):
         whole_range = stored_bounds("NONE", result)
         if not np.array_equal(bounds, whole_range):
-            builder.inexact(f"fold relu drops the clamp of {_activation(node)}")
+            builder.inexact(f"fold relu drops the clamp of {activation_of(node)}")
         bounds = whole_range
     return builder.constant(bounds)
 
 
-def _activation(node: Node) -> str:
+def activation_of(node: Node) -> str:
     return str(node.options.get("fused_activation_function", "NONE"))
 
 
 def _offense(node: Node, _: Support) -> str | None:
-    return None if _activation(node) in BOUNDS else f"it is {_activation(node)}"
+    return None if activation_of(node) in BOUNDS else f"it is {activation_of(node)}"
 
 
 FUSED_ACTIVATION = Rule(

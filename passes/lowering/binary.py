@@ -6,13 +6,18 @@ from functools import reduce
 
 import numpy as np
 
-from qcompiler.passes.lowering.activation import BOUNDS, FUSED_ACTIVATION, clamp, stored_bounds
+from qcompiler.passes.lowering.activation import (
+    BOUNDS,
+    FUSED_ACTIVATION,
+    activation_of,
+    clamp,
+    stored_bounds,
+)
 from qcompiler.passes.lowering.broadcast import (
     aligned,
     broadcast_shapes,
     folding,
     of_own_values,
-    one_of,
     own_values,
     quantized,
     result_type,
@@ -22,7 +27,7 @@ from qcompiler.passes.lowering.builder import ELEMENT_TYPES, Builder, edge_defin
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import check, same_type
 from qcompiler.passes.lowering.route import reshaped
-from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, rank_at_most, types
+from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, one_of, rank_at_most, types
 from qcompiler.qhpi import Array, ElementType, OpRef, OutputDef, Shape
 from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
@@ -38,10 +43,6 @@ def _has_narrow_slope(node: Node) -> bool:
 
 
 _ONE_TYPE = same_type(lambda node: node.present_inputs[: 1 if _has_narrow_slope(node) else None])
-
-
-def _activation(node: Node) -> str:
-    return str(node.options.get("fused_activation_function", "NONE"))
 
 
 def _operand(builder: Builder, node: Node, tensor: Tensor) -> OpRef:
@@ -73,7 +74,7 @@ def _lower_widened(builder: Builder, node: Node, name: str) -> OpRef:
     wide = OutputDef(ElementType.INT32, builder.definition(node.output).shape)
     values = (aligned(builder, node, own_values(builder, t)) for t in node.present_inputs)
     inputs = [static_cast(builder, value, wide) for value in values]
-    bounds = builder.constant(stored_bounds(_activation(node), wide))
+    bounds = builder.constant(stored_bounds(activation_of(node), wide))
     short = static_cast(
         builder, builder.op(name, [*inputs, bounds], wide), edge_definition(node.output)
     )
@@ -111,7 +112,7 @@ def _arithmetic(
     def compute(node: Node, a: Array, b: Array) -> Array | None:
         if not _is_plain(node, allowed) or node.output.type != node.input(0).type:
             return None
-        values, activation = fold(a, b), _activation(node)
+        values, activation = fold(a, b), activation_of(node)
         if values is None or activation not in BOUNDS:
             return None
         return np.asarray(np.clip(values, *stored_bounds(activation, edge_definition(node.output))))

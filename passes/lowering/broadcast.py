@@ -1,6 +1,6 @@
 """What the elementwise lowerings share: broadcasting, rules, and folding."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from qcompiler.passes.lowering.builder import Builder, edge_definition, is_signe
 from qcompiler.passes.lowering.framework import Rule
 from qcompiler.passes.lowering.operands import check
 from qcompiler.passes.lowering.route import reshaped
-from qcompiler.passes.lowering.rules import first_offender, operands
+from qcompiler.passes.lowering.rules import first_offender, one_of, operands
 from qcompiler.qhpi import Array, OpRef, OutputDef, Shape
 from qcompiler.tflite.records import DTYPES, Node, Tensor
 
@@ -74,15 +74,6 @@ def folding(compute: Callable[..., Array | None]) -> Callable[[Node], list[Array
             return None if result is None else [np.asarray(result).astype(dtype, copy=False)]
 
     return fold
-
-
-def one_of(allowed: Sequence[str], role: str, tensors: Callable[[Node], Iterable[Tensor]]) -> Rule:
-    return Rule(
-        "type",
-        f"The {role} must be one of: {', '.join(allowed).lower()}.",
-        "Export the model with one of those types here.",
-        first_offender(tensors, lambda t: None if t.type in allowed else f"is {t.type.lower()}"),
-    )
 
 
 def result_type(*allowed: str) -> Rule:

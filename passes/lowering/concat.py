@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qcompiler.passes.lowering.activation import FUSED_ACTIVATION, clamp
+from qcompiler.passes.lowering.activation import FUSED_ACTIVATION, activation_of, clamp
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import axis_in, check, same_type
@@ -45,7 +45,7 @@ def _table(node: Node, tensor: Tensor) -> Array | None:
 
 def _fold(node: Node) -> list[Array] | None:
     inputs, (axis, parts) = node.present_inputs, _parts(node)
-    if any(tensor.type != node.output.type for tensor in inputs) or _activation(node) != "NONE":
+    if any(tensor.type != node.output.type for tensor in inputs) or activation_of(node) != "NONE":
         return None
     arrays = []
     for tensor, shape in zip(inputs, parts, strict=True):
@@ -67,13 +67,9 @@ def _lower(builder: Builder, node: Node) -> OpRef:
             value = builder.op("q::QNN_Reshape", [value], definition)
         values.append(value)
     joined = builder.root.concat(axis + len(result.shape) - len(parts[0]), values)
-    if _activation(node) == "NONE":
+    if activation_of(node) == "NONE":
         return joined
     return builder.op("q::QNN_Maximum", [joined, joined, clamp(builder, node)], result)
-
-
-def _activation(node: Node) -> str:
-    return str(node.options.get("fused_activation_function", "NONE"))
 
 
 def _scale_offense(node: Node, _: Support) -> str | None:

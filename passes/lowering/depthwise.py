@@ -8,7 +8,7 @@ from qcompiler.passes.lowering.framework import Lowering, Rule, Support
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type
 from qcompiler.passes.lowering.route import reshaped
 from qcompiler.passes.lowering.rules import FLOATS, QUANTIZED, at, types
-from qcompiler.passes.lowering.weights import REAL_WEIGHTS, wide_weights
+from qcompiler.passes.lowering.weights import REAL_WEIGHTS, check_bias, wide_weights
 from qcompiler.passes.lowering.window import WINDOW_SIZE, WindowGeometry, geometry, shape_of_rank
 from qcompiler.qhpi import ElementType, OpRef, OutputDef, Shape
 from qcompiler.tflite.records import Node
@@ -27,14 +27,12 @@ def _geometry(node: Node) -> WindowGeometry:
 
 
 def _shapes(node: Node) -> list[Shape]:
-    source, weights, bias = node.input(0), node.input(1), node.optional_input(2)
+    source, weights = node.input(0), node.input(1)
     batches, _, _, depth = shape_of_rank(node, source)
     one, _, _, channels = shape_of_rank(node, weights)
     suits = one == 1 and depth and channels % depth == 0
     check(node, suits, f"a filter of shape {weights.shape} does not suit {depth} channels")
-    if bias is not None:
-        size = np.prod(bias.shape)
-        check(node, size == channels, f"{bias} has {size} values, not {channels}")
+    check_bias(node, 2, channels)
     return [(batches, *_geometry(node).result, channels)]
 
 

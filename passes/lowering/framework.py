@@ -1,15 +1,15 @@
 """How one TFLite op is described: its support rules, result shapes, folding and lowering."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+
+from msgspec import Struct
 
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.qhpi import Array, Machine, OpRef, Shape
 from qcompiler.tflite.records import Node
 
 
-@dataclass(frozen=True)
-class Support:
+class Support(Struct, frozen=True):
     """What the rules judge a node against."""
 
     backend: str
@@ -20,8 +20,7 @@ class Support:
     runtime: str = "qnn"
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """A condition for delegating a node. It gives the check, the message and the docs' line."""
 
     name: str
@@ -33,8 +32,7 @@ class Rule:
     """Returns the offending value, or None if the node keeps the rule."""
 
 
-@dataclass(frozen=True)
-class Lowering:
+class Lowering(Struct, frozen=True):
     """Everything that the compiler knows about one TFLite op."""
 
     op: str
@@ -47,7 +45,6 @@ class Lowering:
     """
     rules: Sequence[Rule] = ()
     """Beyond the rules that every node must keep. The first that is broken is reported."""
-    _: KW_ONLY
     fold: Callable[[Node], Sequence[Array] | None] | None = None
     """Computes the results exactly as LiteRT would, or returns None to leave the node alone.
 

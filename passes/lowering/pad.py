@@ -1,9 +1,9 @@
 """Padding, and the moves between space and batch that include it."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import ArrayLike
 
 from qcompiler.passes.lowering.operands import FILLED_INPUTS, check, same_type, sizes

@@ -5,9 +5,9 @@ One product gives what the input adds to the gates at all steps, and `q::LstmSca
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
+from msgspec.structs import replace
 
 from qcompiler.passes.lowering.builder import Builder
 from qcompiler.passes.lowering.framework import Lowering, Rule, Support

@@ -1,6 +1,6 @@
 """Rules that every node must keep, and makers of the rules that many ops share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from qcompiler.passes.lowering.builder import ELEMENT_TYPES
 from qcompiler.passes.lowering.framework import Rule, Support
@@ -54,14 +54,15 @@ def constant(role: str, *positions: int) -> Rule:
 
 def types(*allowed: str, position: int = 0, role: str = "input") -> Rule:
     """The input at `position` must have one of the `allowed` types."""
-    names = ", ".join(name.lower() for name in allowed)
+    return one_of(allowed, role, at(position))
+
+
+def one_of(allowed: Sequence[str], role: str, tensors: Callable[[Node], Iterable[Tensor]]) -> Rule:
     return Rule(
         "type",
-        f"The {role} must be one of: {names}.",
+        f"The {role} must be one of: {', '.join(allowed).lower()}.",
         "Export the model with one of those types here.",
-        first_offender(
-            at(position), lambda t: None if t.type in allowed else f"is {t.type.lower()}"
-        ),
+        first_offender(tensors, lambda t: None if t.type in allowed else f"is {t.type.lower()}"),
     )
 
 

@@ -19,6 +19,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from qcompiler.passes.lowering.activation import activation_of
 from qcompiler.passes.lowering.norms import Norm
 from qcompiler.passes.lowering.operands import integers
 from qcompiler.passes.lowering.rules import FLOATS
@@ -94,7 +95,7 @@ def search(
 
 
 def _is_float(node: Node) -> bool:
-    is_plain = node.options.get("fused_activation_function", "NONE") == "NONE"
+    is_plain = activation_of(node) == "NONE"
     is_computed = len(node.outputs) == 1 and not node.output.is_constant
     return is_plain and is_computed and not node.is_custom and node.output.type in FLOATS
 

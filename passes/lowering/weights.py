@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.activation import clamp
 from qcompiler.passes.lowering.builder import Builder, edge_definition
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.passes.lowering.narrow import kept_narrow, scales_of
-from qcompiler.passes.lowering.operands import FILLED_INPUTS, check
+from qcompiler.passes.lowering.operands import FILLED_INPUTS
 from qcompiler.passes.lowering.rules import FLOATS
 from qcompiler.qhpi import OpRef
 from qcompiler.tflite.constants import BITS, Dequantized, integer_source
@@ -106,8 +107,8 @@ def weight_rules(
 
 def check_bias(node: Node, position: int, channels: int) -> None:
     bias = node.optional_input(position)
-    size = channels if bias is None else math.prod(bias.shape)
-    check(node, size == channels, f"{bias} has {size} values, for {channels} channels")
+    if bias is not None and (size := math.prod(bias.shape)) != channels:
+        raise ModelError(f"{node}: {bias} has {size} values, for {channels} channels")
 
 
 def channel_axis(node: Node) -> int | None:

@@ -23,7 +23,7 @@ from qcompiler.qhpi.package import Pattern
 from qcompiler.runtime.program import PACKAGE_STAGE
 
 _MOST_REWRITES = 64
-"""How often the offspring of one op may be rewritten in turn, before that counts as a loop."""
+"""How often one op's replacements may be rewritten again, before that counts as a loop."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """A condition that one runtime sets, with where it was seen."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from qcompiler.passes.lowering.framework import Rule, Support
 from qcompiler.runtime.manifest import Refusal
@@ -10,8 +9,7 @@ from qcompiler.tflite.records import Node
 Check = Callable[[Node, Support], str | None]
 
 
-@dataclass(frozen=True)
-class RuntimeRule(Rule):
+class RuntimeRule(Rule, frozen=True):
     evidence: str
     ops: frozenset[str]
     """Empty for a rule that holds for every op."""

@@ -52,15 +52,14 @@ def compile_file(
     hooks: Hooks,
 ) -> Blob:
     """Compile a model into a blob that holds its CPU nodes too."""
-    with no_collections():
-        source = resized(model, name, options, registry)
-        blob, compiled = compile_npu_share(source, options, registry, hooks)
-        blob = _detached(blob, model)
-        if not any(map(needs_litert, blob.manifest.graphs)):
-            return blob
-        from qcompiler.compiling.remainder import write_remainder
+    source = resized(model, name, options, registry)
+    blob, compiled = compile_npu_share(source, options, registry, hooks)
+    blob = _detached(blob, model)
+    if not any(map(needs_litert, blob.manifest.graphs)):
+        return blob
+    from qcompiler.compiling.remainder import write_remainder
 
-        return replace(blob, remainder=write_remainder(compiled, blob.manifest.graphs))
+    return replace(blob, remainder=write_remainder(compiled, blob.manifest.graphs))
 
 
 def resized(

@@ -15,7 +15,7 @@ def write_remainder(compiled: Compiled, graphs: Sequence[Graph]) -> bytes:
     model = compiled.model
     subgraphs = list(model.subgraphs)
     for graph, (folded, verdicts) in zip(graphs, compiled.subgraphs, strict=True):
-        own = _with_custom_weights(subgraphs[graph.index], folded, graph, verdicts)
+        own = _with_folded_constants(subgraphs[graph.index], folded, graph, verdicts)
         subgraphs[graph.index] = _with_partitions(own, graph, verdicts)
     called = set(reached := model.entries)
     for index in reached:
@@ -30,25 +30,26 @@ def write_remainder(compiled: Compiled, graphs: Sequence[Graph]) -> bytes:
     return write_model(Model(kept, model.signatures, states_ranks=False), merge_equal=True)
 
 
-def _with_custom_weights(
+def _with_folded_constants(
     subgraph: Subgraph, folded: Subgraph, graph: Graph, verdicts: Verdicts
 ) -> Subgraph:
-    """XNNPACK's custom ops need constant weights, even those that a partition dequantizes."""
+    """Give the CPU's nodes a partition's folded results as constants, such as dequantized weights.
+
+    XNNPACK takes no layer whose weights are computed, and its custom ops then fail.
+    """
     tensors, nodes = list(subgraph.tensors), list(subgraph.nodes)
-    handed_over = {at for partition in graph.partitions for at in partition.outputs}
-
-    def as_constant(tensor: Tensor | None) -> Tensor | None:
-        if not tensor or tensor.index not in handed_over or tensor.type != "FLOAT32":
-            return tensor
-        if (values := folded.tensors[tensor.index].data) is None:
-            return tensor
-        tensors.append(constant := Tensor(len(tensors), "", tensor.type, values.shape))
-        constant.data = values
-        return constant
-
-    for at in sorted(verdicts.refusals):
-        if nodes[at].is_custom:
-            nodes[at] = replace(nodes[at], inputs=tuple(map(as_constant, nodes[at].inputs)))
+    read = {tensor for at in verdicts.refusals for tensor in nodes[at].present_inputs}
+    constants: dict[Tensor | None, Tensor] = {}
+    for at in (at for partition in graph.partitions for at in partition.outputs):
+        if tensors[at] in read and (known := folded.tensors[at]).is_constant:
+            index = len(tensors)
+            tensors.append(
+                Tensor(index, "", known.type, known.shape, known.quantization, known.data)
+            )
+            constants[tensors[at]] = tensors[index]
+    for at in verdicts.refusals:
+        inputs = tuple([constants.get(tensor, tensor) for tensor in nodes[at].inputs])
+        nodes[at] = replace(nodes[at], inputs=inputs)
     return replace(subgraph, tensors=tensors, nodes=nodes)
 
 

@@ -33,6 +33,7 @@ _SHOWN = (
     "cycles",
     "nodes_delegated",
     "nodes",
+    "partitions",
     "spill_bytes",
     "tcm_peak_bytes",
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 
 import numpy as np
 
@@ -137,6 +137,7 @@ def bounds(clamp: Tensor) -> tuple[float, float]:
     return float(values[0]), float(values[1])
 
 
+@cache
 def packed_weights(element: ElementType) -> Signature:
     """For each 32 channels, then each tap and word of the depth: that word of every channel."""
     word = [] if element.is_float else [(2, 4 // element.size)]

@@ -132,15 +132,20 @@ class OpPackage:
             if not isinstance(info, OpInfo):
                 raise PackageError(f"the ops of {name} must be OpInfo objects, not {info!r}")
             full_name = info.name if "::" in info.name else f"{name}::{info.name}"
-            if problems := self._problems(full_name, info):
-                raise PackageError(f"cannot register {full_name}: {'; '.join(problems)}")
-            for doubt in _doubts(info):
-                self.status = Status.REGISTRATION_WARNING
-                warnings.warn(f"{full_name}: {doubt}", RegistrationWarning, stacklevel=2)
-            self.ops[full_name] = info if name == DEFAULT_PACKAGE else _with_distinct_names(info)
+            if name != DEFAULT_PACKAGE:  # A test checks its hundreds of kernels, not every start.
+                self._check(full_name, info)
+                info = _with_distinct_names(info)
+            self.ops[full_name] = info
 
     def __repr__(self) -> str:
         return f"<OpPackage {self.name} {self.version}: {len(self.ops)} ops>"
+
+    def _check(self, full_name: str, info: OpInfo) -> None:
+        if problems := self._problems(full_name, info):
+            raise PackageError(f"cannot register {full_name}: {'; '.join(problems)}")
+        for doubt in _doubts(info):
+            self.status = Status.REGISTRATION_WARNING
+            warnings.warn(f"{full_name}: {doubt}", RegistrationWarning, stacklevel=3)
 
     def _problems(self, full_name: str, info: OpInfo) -> list[str]:
         package, _, op = full_name.partition("::")
@@ -175,8 +180,6 @@ class OpPackage:
             ),
             "tile_output is negative": info.tile_output < 0,
         }
-        if self.name == DEFAULT_PACKAGE:  # A test checks its hundreds of kernels, not every start.
-            kernels = ()
         return [text for text, is_so in faults.items() if is_so] + [
             f"kernel {kernel.name}: {text}" for kernel in kernels for text in kernel.problems()
         ]

@@ -43,3 +43,16 @@ def test_a_custom_op_of_xnnpack_gets_the_weights_that_a_partition_dequantizes():
     (expected,) = run_oracle(path, inputs, kernels="default").outputs
     (actual,) = qc.compile(path).run(inputs)
     assert 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum()) >= 35
+
+
+def test_any_node_on_the_cpu_reads_a_partitions_folded_result_as_a_constant():
+    m = ModelBuilder()
+    x, halves = m.input((1, 4)), np.arange(8, dtype=np.float16).reshape(2, 4)
+    weights = m.op("DEQUANTIZE", [m.constant(halves)], m.tensor((2, 4)))
+    y = m.op("RELU", [x], m.tensor((1, 4)))
+    z = m.op("FULLY_CONNECTED", [y, weights], m.tensor((1, 2)))
+    context = qc.compile(m.build(z), skip_ops=["FULLY_CONNECTED"])
+    partition, layer = read_model(context._blob.remainder).subgraphs[0].nodes
+    assert len(partition.outputs) == 2
+    assert layer.input(1).values.tolist() == halves.tolist()
+    assert context.run([np.ones((1, 4), np.float32)])[0].tolist() == [[6, 22]]

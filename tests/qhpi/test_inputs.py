@@ -1,8 +1,11 @@
+import sys
+from dataclasses import replace
+
 import pytest
 
 import qcompiler as qc
 from qcompiler.ops import builtin_package
-from qcompiler.qhpi import OpInfo, OpPackage
+from qcompiler.qhpi import OpInfo, OpPackage, Status
 from qcompiler.qhpi.inputs import InputNames
 
 
@@ -34,7 +37,10 @@ def test_every_builtin_op_names_its_inputs():
     assert [name for name, info in builtin_package().ops.items() if info.inputs is None] == []
 
 
-def test_the_builtin_kernels_keep_the_rules_of_registration():
-    kernels = [kernel for info in builtin_package().ops.values() for kernel in info.kernels]
-    assert kernels
-    assert [text for kernel in kernels for text in kernel.problems()] == []
+def test_the_builtin_ops_keep_the_rules_of_registration():
+    names = builtin_package().ops.keys()
+    modules = [module for name, module in sys.modules.items() if name.startswith("qcompiler.ops.")]
+    ops = [info for module in modules for info in getattr(module, "OPS", ())]
+    twin = OpPackage("twin", [replace(info, name=info.name.removeprefix("q::")) for info in ops])
+    assert twin.status == Status.SUCCESS
+    assert {name.replace("twin::", "q::") for name in twin.ops} == names

@@ -54,7 +54,7 @@ class ProgramBuilder:
         is_original: bool = False,
     ) -> int:
         """Add a buffer that lies `over` dead ones. Only a tile's first has source regions."""
-        regions = tuple([Region(*held) for held in value.regions]) if is_original else ()
+        regions = tuple([Region(*fields) for fields in value.regions]) if is_original else ()
         self.buffers.append(Buffer(memory, offset, size, self.format(value), regions))
         self._hazards.append([task for old in over for task in self._users[old]])
         self._writers.append([])

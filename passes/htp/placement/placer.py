@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from qcompiler.passes.htp.placement.allocator import Allocator
 from qcompiler.passes.htp.placement.builder import Placed, ProgramBuilder
-from qcompiler.passes.htp.placement.residence import Residence
 from qcompiler.passes.htp.placement.scratch import aligned
 from qcompiler.passes.htp.placement.steps import COPY_OP, Step
 from qcompiler.passes.htp.placement.tiles import Tile, early_evictions, tiles_of
@@ -34,7 +34,7 @@ class _Placer:
         self._machine = graph.settings.machine
         self._page_count = self._machine.tcm_bytes // TCM_PAGE_BYTES
         self._builder = ProgramBuilder(self._machine)
-        self._residence = Residence(self._builder, self._page_count)
+        self._allocator = Allocator(self._builder, self._page_count)
         self._tiles = tiles_of(steps)
         self._constants: list[Array] = []
         self._evictions: Collection[tuple[Value, int]] = ()
@@ -47,10 +47,10 @@ class _Placer:
         inputs = self._lay_out(graph.inputs, Memory.INPUT)
         outputs = self._lay_out(graph.sink.operands, Memory.OUTPUT)
         for index, step in enumerate(self._steps):
-            self._residence.now = index
+            self._allocator.now = index
             self._place(index, step)
         order = list(range(len(builder.tasks)))
-        formats, notes = builder.stored_formats(), list(graph.notes | self._residence.notes)
+        formats, notes = builder.stored_formats(), list(graph.notes | self._allocator.notes)
         program = Program(
             self._machine, formats, builder.buffers, builder.tasks, order, inputs, outputs, notes
         )
@@ -77,32 +77,32 @@ class _Placer:
                 self._constants.append(tile.value.op.detail)
         for tile in writes:
             if tile.backing is None and not tile.pages:
-                self._residence.add_backing(tile, is_original=True)
+                self._allocator.add_backing(tile, is_original=True)
         self._allocate(step, reads, writes)
         self._add_task(step, reads, writes)
         for tile in reads + writes:
             tile.uses.pop()
             if not tile.uses:
-                self._residence.retire(tile)
+                self._allocator.retire(tile)
             elif (tile.value, index) in self._evictions and tile.uses[-1] > index + 1:
-                self._residence.evict(tile)
+                self._allocator.evict(tile)
 
     def _allocate(self, step: Step, reads: list[Tile], writes: list[Tile]) -> None:
         """Bring the inputs into TCM, and find room for the outputs."""
-        residence, sources = self._residence, step.node.sources
+        allocator, sources = self._allocator, step.node.sources
         fresh = [tile for tile in writes if tile.pages and tile.resident is None]
         pinned = {*reads, *writes}
         if not self._is_tight_copy(step, fresh) and all(
-            residence.load(tile, pinned, sources)
+            allocator.load(tile, pinned, sources)
             for tile in reads
             if tile.pages and tile.resident is None
         ):
             if self._may_overwrite(step, reads, writes):
-                residence.reuse_in_place(reads[0], fresh.pop(0))
+                allocator.reuse_in_place(reads[0], fresh.pop(0))
             at = self._builder.earliest_start(step.unit, map(_buffer, reads))
-            if residence.reserve(fresh, pinned, at):
+            if allocator.reserve(fresh, pinned, at):
                 return
-        residence.repack(fresh, [tile for tile in reads if tile.pages], sources)
+        allocator.repack(fresh, [tile for tile in reads if tile.pages], sources)
 
     def _is_tight_copy(self, step: Step, fresh: list[Tile]) -> bool:
         """Tell whether a copy's target, if put in the middle, could lock a later piece out."""

@@ -68,7 +68,7 @@ def steps_of(graph: Graph) -> list[Step]:
             for position, tile in enumerate(op.operands):
                 if tile.memory == MemLoc.TCM_ONLY:
                     route = [(op, position)]
-                    if tile.op.kind == COPY:  # A stopover, with one piece.
+                    if tile.op.kind == COPY:  # A staging copy, with one piece.
                         route.insert(0, (tile.op, 0))
                         tile = tile.op.operands[0]
                     stores[tile.op] += route

@@ -146,7 +146,7 @@ class Graph:
         needed = set(walk([self.sink], set()))
         return list(walk([*filter(needed.__contains__, self.ops), self.sink], set()))
 
-    def settle(self) -> None:
+    def normalize(self) -> None:
         """Forget what the IR would not keep, so that the next pass need not go through it."""
         nodes = self.nodes()
         self.ops = [node for node in nodes if node.is_package_op]

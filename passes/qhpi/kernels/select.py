@@ -5,7 +5,7 @@ becomes
     %c = qhpi.copy(%x[...] at [...]) : !qhpi.tensor<... as crouton_8 in tcm>
     %y = qhpi.op "q::HmxConv"(%c, weights %w) kernel "convolve" : !qhpi.tensor<... in tcm>
 
-DMA moves only flat boxes, so a copy between DDR and a blocked layout stops over in flat TCM.
+DMA moves only flat boxes, so a copy between DDR and a blocked layout is staged in flat TCM.
 """
 
 from collections.abc import Sequence

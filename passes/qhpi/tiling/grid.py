@@ -123,7 +123,7 @@ class Resolver:
                 regions = self._regions.get(tile)
                 if regions is None:
                     regions = self._regions[tile] = set(tile.regions)
-                for region in [(held[0], shift, *part) for held in value.regions]:
+                for region in [(tensor, shift, *part) for tensor, *_ in value.regions]:
                     if region not in regions:
                         regions.add(region)
                         tile.regions += (region,)

@@ -54,7 +54,7 @@ def choose_tilings(graph: Graph, untiled: list[Node], tile_bytes: int) -> dict[N
     tilings: dict[Node, Tiling] = {}
     count = 0
     for op in graph.ops:
-        tiling = tilings[op] = _Cutter(op, known).tiling(tile_bytes, _tiles_read(op, tilings))
+        tiling = tilings[op] = _Tiler(op, known).tiling(tile_bytes, _tiles_read(op, tilings))
         if not graph.settings.has_tcm or tiling.tile.needed <= graph.settings.machine.tcm_bytes:
             count += math.prod(grid(op, tiling.shape))
         if count > MAX_TILES:
@@ -63,7 +63,7 @@ def choose_tilings(graph: Graph, untiled: list[Node], tile_bytes: int) -> dict[N
                 f"the limit of {MAX_TILES}: raise vtcm_mb, or make its tensors smaller"
             )
     for op, stripes in _barriers(tilings):
-        tilings[op] = _Cutter(op, known).tiling(int(tilings[op].whole.activations / stripes))
+        tilings[op] = _Tiler(op, known).tiling(int(tilings[op].whole.activations / stripes))
     if graph.settings.has_tcm:
         check_fit(graph, {op: tiling.tile.needed for op, tiling in tilings.items()})
     return tilings
@@ -118,7 +118,7 @@ def grid(op: Node, shape: Shape) -> Shape:
     return tuple([-(-size // length) for size, length in zip(whole, shape, strict=True)])
 
 
-class _Cutter:
+class _Tiler:
     def __init__(self, op: Node, known: set[Node], keeps_blocks: bool = True) -> None:
         if op.info.tile_output >= len(op.results):
             raise failure(op, "tile_output", f"the op has no result {op.info.tile_output}")
@@ -168,7 +168,7 @@ class _Cutter:
         tile = self._measure(self._shape)
         if self._conflict and tile.needed > settings.tiling_bytes and self._keeps_blocks:
             # Tiles that start inside blocks cost copies, which is better than not fitting.
-            return _Cutter(self._op, self._known, keeps_blocks=False).tiling(tile_bytes)
+            return _Tiler(self._op, self._known, keeps_blocks=False).tiling(tile_bytes)
         if self._conflict and tile.needed > tcm:
             problem = f"it conflicts with shape_required: {self._conflict}, so no tile fits in TCM"
             raise failure(self._op, "shape_legalized", problem)

@@ -22,7 +22,7 @@ _CLEAN_BIAS = 2
 """A tile that needs no spill is as good a victim as one that is next used twice as far ahead."""
 
 
-class Residence:
+class Allocator:
     def __init__(self, builder: ProgramBuilder, page_count: int) -> None:
         self.now = 0
         """The step that is being placed."""
@@ -47,7 +47,7 @@ class Residence:
         size = sum(tile.pages for tile in tiles)
         first = self._room(size, pinned, wanted_at, from_top=False) if size else 0
         if first is not None:
-            self._settle_in_a_row(tiles, first)
+            self._assign_in_a_row(tiles, first)
         return first is not None
 
     def repack(
@@ -62,14 +62,14 @@ class Residence:
         for tile, first in list(self._first_pages.items()):
             if first < size or tile in inputs:
                 self.evict(tile)
-        first = self._settle_in_a_row(results, 0)
+        first = self._assign_in_a_row(results, 0)
         for tile in inputs:
             self._load_at(tile, first, sources)
             first += tile.pages
 
     def reuse_in_place(self, source: Tile, target: Tile) -> None:
         """Put a source-destructive kernel's result on its input."""
-        self._settle(target, self._first_pages.pop(source), is_original=True)
+        self._assign(target, self._first_pages.pop(source), is_original=True)
 
     def add_backing(self, tile: Tile, is_original: bool = False) -> int:
         offset, over = self._scratch.take(tile.nbytes, len(self._builder.buffers))
@@ -83,13 +83,13 @@ class Residence:
             sources = tile.value.op.sources
             self._transfer(Purpose.SPILL, tile, tile.resident, self.add_backing(tile), sources)
             self._note(sources, "part of its result is spilled, since TCM is full")
-        self._leave(tile)
+        self._free(tile)
         tile.resident = None
 
     def retire(self, tile: Tile) -> None:
         """Free the memory of a tile that has no more uses."""
         if tile in self._first_pages:
-            self._leave(tile)
+            self._free(tile)
         if (
             tile.backing is not None
             and (backing := self._builder.buffers[tile.backing]).memory == Memory.SCRATCH
@@ -126,22 +126,22 @@ class Residence:
             if tile.was_loaded:
                 self._note(sources, "weights are loaded again, since TCM is full")
             tile.was_loaded = True
-        self._transfer(purpose, tile, tile.backing, self._settle(tile, first), sources)
+        self._transfer(purpose, tile, tile.backing, self._assign(tile, first), sources)
 
-    def _settle_in_a_row(self, results: Sequence[Tile], first: int) -> int:
+    def _assign_in_a_row(self, results: Sequence[Tile], first: int) -> int:
         for tile in results:
-            self._settle(tile, first, is_original=True)
+            self._assign(tile, first, is_original=True)
             first += tile.pages
         return first
 
-    def _settle(self, tile: Tile, first: int, is_original: bool = False) -> int:
+    def _assign(self, tile: Tile, first: int, is_original: bool = False) -> int:
         over = self._pages.take(first, tile.pages, len(self._builder.buffers))
         place = (Memory.TCM, first * TCM_PAGE_BYTES, tile.pages * TCM_PAGE_BYTES, over)
         tile.resident = self._builder.add_buffer(tile.value, *place, is_original)
         self._first_pages[tile] = first
         return tile.resident
 
-    def _leave(self, tile: Tile) -> None:
+    def _free(self, tile: Tile) -> None:
         assert tile.resident is not None
         self._pages.release(
             self._first_pages.pop(tile), tile.pages, self._builder.done_at(tile.resident)
