@@ -27,11 +27,11 @@ from qcompiler.dialects.tfl.ops import TflOp
 from qcompiler.dialects.tfl.types import Names, NamesAttr
 from qcompiler.errors import ModelError
 from qcompiler.passes.lowering.table import builtin_lowerings
+from qcompiler.passes.tfl.plugin.forms import COMPARISONS
 from qcompiler.tflite.records import Node
 
 Operand = SSAValue | ArrayLike | None
 """An array, a list or a number becomes a constant. None leaves an optional operand out."""
-_COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 
 class Builder:
@@ -83,9 +83,9 @@ class Builder:
         kind = tfl.op_class(op)
         values = self._values(operands, kind.OPERANDS.names)
         if result is None:
-            draft = kind(*values, result=(), **keywords)
-            result = _result_types(draft, changes, (*nodes_of(self._location), -1)[0])
-            draft.erase()
+            untyped = kind(*values, result=(), **keywords)
+            result = _result_types(untyped, changes, (*nodes_of(self._location), -1)[0])
+            untyped.erase()
         return self._results(kind(*values, result=result, **keywords))
 
     def custom(self, op: str, /, *operands: Operand, result: Any, options: bytes = b"") -> Any:
@@ -144,7 +144,9 @@ def _result_types(op: tfl.NodeOp, changes: dict[Any, Any], index: int) -> list[t
     if data is None or not (lowering or "shape" in changes):
         raise ModelError(f"give the result of {op.name} with `shape=` or `result=`")
     like = tfl.type_of(data).data
-    element = "BOOL" if op.op in _COMPARISONS else "FLOAT32" if op.op == "DEQUANTIZE" else None
+    element = (
+        "BOOL" if op.op in COMPARISONS.split() else "FLOAT32" if op.op == "DEQUANTIZE" else None
+    )
     element = element or op.options.get("output_type") or op.options.get("out_type")
     base = tfl.TensorType.of(like.element, (), like.quantization)
     if element:

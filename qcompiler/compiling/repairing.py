@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from xdsl.context import Context
+from xxhash import xxh3_128_digest
 
 from qcompiler.compiling.driver import compile_npu_share, resized, settings_for
 from qcompiler.compiling.modules import check_module, file_records
@@ -89,6 +90,8 @@ class Search:
         self.errors: LeftOut = {}
         """The repairs that have raised one."""
         self._seen: dict[bytes, Candidate] = {}
+        """By the digest of its file, which is then compiled once."""
+        self._applied = cache(self._apply)
 
     def best(self, repairs: Sequence[Repair], left_out: LeftOut) -> Candidate:
         """Return the best model that the repairs give. Those that harm are added to `left_out`."""
@@ -105,7 +108,10 @@ class Search:
         return fastest if is_faster and not _loss(fastest, plain) else plain
 
     def apply(self, repairs: Sequence[Repair], left_out: Collection[Applied]) -> Candidate:
-        mender = Mender(module := self._module.clone(), {*left_out, *self.errors}, self.probe)
+        return self._applied(tuple(repairs), frozenset({*left_out, *self.errors}))
+
+    def _apply(self, repairs: Sequence[Repair], left_out: Collection[Applied]) -> Candidate:
+        mender = Mender(module := self._module.clone(), left_out, self.probe)
         try:
             mend(mender, repairs)
         except SpoiltError:
@@ -125,7 +131,7 @@ class Search:
         for run in (run for view in views for run in runs_on_npu(view.op, mender.faults)):
             if all(op in mender.makers for op in run):
                 candidate.alone.update(mender.makers[op] for op in run)
-        if (twin := self._seen.setdefault(data, candidate)) is not candidate:
+        if (twin := self._seen.setdefault(xxh3_128_digest(data), candidate)) is not candidate:
             candidate.compile = lambda _: twin.manifest
         return candidate
 

@@ -13,6 +13,7 @@ from qcompiler.litert.oracle import run_oracle_calls
 from qcompiler.passes.tfl.repairs.mender import Extremes
 from qcompiler.passes.tfl.shapes import for_litert
 from qcompiler.qhpi import Array
+from qcompiler.tflite.reader import map_model
 
 Runs = Iterable[tuple[str, str | None, Sequence[Sequence[Array]]]]
 """Each has a subgraph's symbol and signature, and the inputs of some calls."""
@@ -24,8 +25,10 @@ def sums_in(search: Search, runs: Callable[[], Runs], symbol: str) -> dict[int, 
     nodes = (node for node in graph.nodes if node.op in ("SUM", "MEAN"))
     wanted = [index for node in nodes for index in (node.inputs[0], *node.outputs)]
     found = dict.fromkeys(wanted, Extremes(math.inf, 0))
-    source: Any = search.source.model
-    with suppress(LiteRTError), for_litert([source]) as model:  # The proof says why it fails.
+    with (
+        suppress(LiteRTError),
+        for_litert([map_model(search.source.model)]) as model,
+    ):  # The proof says why it fails.
         for _, key, calls in (run for run in runs() if run[0] == symbol):
             shapes = {at: array.shape for at, array in enumerate(calls[0])}
             choices: Any = {"all_tensors": wanted, "input_shapes": shapes, "signature": key}

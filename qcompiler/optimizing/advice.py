@@ -51,7 +51,7 @@ _BY_RULE = {
     "inputs and outputs neither.",
     "constant-parameter": "Compute sizes from x.shape as Python ints, and export without "
     "dynamic_shapes (in Keras, give Input a batch_size).",
-    "stored-shape": "Its shape depends on the data. Mend the node that first makes it so.",
+    "stored-shape": "Its shape depends on the data. Replace the node where that begins.",
     "dynamic-range": "Quantize statically, with calibration data (a static recipe in "
     "ai-edge-quantizer, or a representative_dataset), or export in float.",
     "blockwise-scales": "Quantize with CHANNELWISE granularity, or export in float.",
@@ -75,19 +75,20 @@ class Advice:
 def advice_for(summaries: Mapping[str | None, Figures]) -> list[Advice]:
     found: dict[object, Advice] = {}
     for obstacle in next(iter(summaries.values())).obstacles:
-        text = _BY_RULE.get(obstacle.rule) or without_hint(obstacle.remedy)
-        if allow := allowance_in(obstacle.remedy):
-            text = f"Give --allow {allow}. Or: {text}"
+        text = _text(obstacle.remedy, _BY_RULE.get(obstacle.rule))
         found.setdefault(obstacle.rule, Advice(None, "", obstacle.rule, (), obstacle.offense, text))
     for key, summary in summaries.items():
         fallbacks = {fallback.node: fallback for fallback in summary.fallbacks}
         for blocker in summary.blockers:
             first = fallbacks[blocker.nodes[0]]
-            text = _BY_OP.get(first.op) or _BY_RULE.get(first.rule) or without_hint(first.remedy)
-            if allow := allowance_in(first.remedy):
-                text = f"Give --allow {allow}. Or: {text}"
+            text = _text(first.remedy, _BY_OP.get(first.op) or _BY_RULE.get(first.rule))
             if first.op.startswith("Flex"):
                 text = f"Replace tf.raw_ops.{first.op[4:]}, and convert without SELECT_TF_OPS."
             fields = first.op, first.rule, blocker.nodes, first.offense, text
             found[key, first.op, first.rule] = Advice(key, *fields)
     return list(found.values())
+
+
+def _text(remedy: str, in_framework_terms: str | None) -> str:
+    text, allow = in_framework_terms or without_hint(remedy), allowance_in(remedy)
+    return f"Give --allow {allow}. Or: {text}" if allow else text

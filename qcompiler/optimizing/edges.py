@@ -1,4 +1,4 @@
-"""What an app must do otherwise, once `allow="interface"` has changed inputs and outputs."""
+"""What an app must do otherwise, once repairs have changed or renamed inputs and outputs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from qcompiler.tflite.records import Tensor
 
 @dataclass(frozen=True)
 class Edge:
-    """An input or an output that is new, or has another form."""
+    """An input or an output that is new, or has another form or name."""
 
     signature: str | None
     side: str
@@ -31,11 +31,16 @@ def changed_edges(search: Search, found: Candidate) -> Iterator[Edge]:
         key, new = signature.key if signature else None, entry.subgraph
         for side in ("inputs", "outputs"):
             aliases = {at: name for name, at in getattr(signature, side, {}).items()}
-            for at in sorted(getattr(entry.interface, side)):
-                old = tfl.type_of(getattr(op, side)[at]).tensor(*op.tensor_names(side)[at])
-                own, name = getattr(new, side)[at], aliases.get(old.index, old.name)
-                note = "channels last" * (own.shape != old.shape)
-                yield Edge(key, side[:-1], at, name, _form(old), _form(own), note)
+            converted = getattr(entry.interface, side)
+            pairs = zip(getattr(op, side), op.tensor_names(side), strict=True)
+            for at, (value, named) in enumerate(pairs):
+                old, own = tfl.type_of(value).tensor(*named), getattr(new, side)[at]
+                is_renamed = old.name and own.name != old.name and old.index not in aliases
+                if is_renamed or at in converted:
+                    notes = ["channels last"] * (at in converted and own.shape != old.shape)
+                    notes += [f"now named {own.name!r}"] if is_renamed else []
+                    name, note = aliases.get(old.index, old.name), ", ".join(notes)
+                    yield Edge(key, side[:-1], at, name, _form(old), _form(own), note)
         for state in entry.interface.state:
             given, kept = new.inputs[state.input], new.outputs[state.output]
             first = f"metadata {state.metadata!r}" if state.metadata else f"all {given.zero_point}"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
@@ -31,9 +32,11 @@ from qcompiler.optimizing.proof import (
     Prover,
     UnrunnableError,
     spec_of_record,
+    weight_only,
 )
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
 from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair, chosen_repairs
+from qcompiler.passes.tfl.repairs.weights import float16_layer
 from qcompiler.passes.tfl.shapes import for_litert
 from qcompiler.qhpi import Array
 from qcompiler.running.packages import registry_of
@@ -41,8 +44,10 @@ from qcompiler.running.tensors import TensorSpec
 from qcompiler.runtime.manifest import find_signature
 from qcompiler.tflite.reader import ModelSource, map_model, read_model
 
-NOT_FOR_A_FILE = ("strict", "skip_ops", "skip_nodes", "max_partitions", "fold_relu", "passes")
-NOT_FOR_A_FILE += ("cache_dir", "model_token", "dump_ir")  # type: ignore[assignment]
+NOT_FOR_A_FILE = (
+    "strict", "skip_ops", "skip_nodes", "max_partitions", "fold_relu", "passes", "cache_dir",
+    "model_token", "dump_ir",
+)  # fmt: skip
 """The options of `compile` that say nothing of what the written file needs."""
 _CALLS_IN_A_RUN = 2
 """A second call shows whether state carries over. More would only take memory."""
@@ -162,10 +167,13 @@ def _prove(search: Search, candidate: Candidate, samples: _Samples) -> Proof | N
     if candidate is search.source:
         return None
     proof = Proof()
-    files: Any = search.source.model, candidate.model
-    with for_litert([files[0]]) as old, for_litert([files[1]]) as new:
+    with ExitStack() as files:
+        old = meaning = files.enter_context(for_litert([map_model(search.source.model)]))
+        new = files.enter_context(for_litert([map_model(candidate.model)]))
+        if candidate.uses(float16_layer):
+            meaning = files.enter_context(for_litert(weight_only(old)))
         for symbol, key, calls in samples.runs():
-            Prover(old, new, key, candidate, candidate.entries[symbol], proof).check(calls)
+            Prover(old, meaning, new, key, candidate, candidate.entries[symbol], proof).check(calls)
     return proof
 
 
@@ -216,9 +224,9 @@ def _offers(
                 continue
             found = search.best(repairs, dict(left_out))
         if entries := [entry for entry in found.applied if entry.repair.allow == name]:
-            changes, summary = (
+            changes, (summary, *_) = (
                 changes_of(dict.fromkeys(entries, "")),
-                next(iter(found.summaries.values())),
+                found.summaries.values(),
             )
-            offers.append(Offer(name, changes, summary, len(found.model)))  # type: ignore[arg-type]
+            offers.append(Offer(name, changes, summary, len(map_model(found.model))))
     return offers

@@ -5,7 +5,7 @@ values. So a repair is judged by its own error, and not by what it was handed.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,19 +17,18 @@ from qcompiler.litert.inputs import seeded_inputs
 from qcompiler.litert.interpreter import Kernels
 from qcompiler.litert.oracle import OracleResult, run_oracle_calls
 from qcompiler.passes.tfl.repairs.mender import Applied
-from qcompiler.passes.tfl.repairs.weights import float16_layer
+from qcompiler.passes.tfl.repairs.weights import dynamic_range_weights, weights_key
 from qcompiler.qhpi import Array
 from qcompiler.running.tensors import Quantization, TensorSpec
+from qcompiler.tflite.constants import Dequantized
 from qcompiler.tflite.reader import ModelSource, read_model
 from qcompiler.tflite.records import DTYPES, Subgraph, Tensor
-from qcompiler.tflite.writer import write_model
+from qcompiler.tflite.writer import model_chunks, write_model
 from qcompiler.verifying.measure import Difference, difference
 
 MIN_SNR_DB = 50.0
 MIN_ROUNDED_SNR_DB = 20.0
 """For one node of a repair that rounds."""
-MIN_DYNAMIC_RANGE_SNR_DB = 6.0
-"""There it is LiteRT that rounds the source's activations: to 13 dB, in a layer of MobileNet v3."""
 
 _OF_XNNPACK = ("Convolution2DTransposeBias", "MaxPoolingWithArgmax2D", "MaxUnpooling2D")
 """MediaPipe's custom ops, which only LiteRT's default delegate has."""
@@ -72,6 +71,8 @@ class Prover:
     """Compares one signature of two files."""
 
     source: ModelSource
+    meaning: ModelSource
+    """What the repairs are held against: the source, or its `weight_only` form."""
     repaired: ModelSource
     signature: str | None
     candidate: Candidate
@@ -86,9 +87,7 @@ class Prover:
         self._pairs = {new: old for new, old in self.entry.origins.items() if new in varying}
         self._producers = {t.index: n for n in self.entry.subgraph.nodes for t in n.outputs}
         self._rounding = {
-            (subgraph, node): MIN_DYNAMIC_RANGE_SNR_DB
-            if own is float16_layer
-            else MIN_ROUNDED_SNR_DB
+            (subgraph, node)
             for own, subgraph, node, _ in self.candidate.applied
             if own.rounds or own.allow == "rounding"
         }
@@ -96,7 +95,8 @@ class Prover:
     def check(self, calls: Calls) -> None:
         """Raise a DisprovedError unless the results agree."""
         try:
-            expected = self._run(self.source, calls, [*self._pairs.values()])
+            expected = self._run(self.meaning, calls, [*self._pairs.values()])
+            stated = expected if self.meaning is self.source else self._run(self.source, calls, [])
         except LiteRTError as error:
             raise UnrunnableError(
                 f"the model must run for a change to be proven, and it does not: {error}. "
@@ -110,6 +110,8 @@ class Prover:
             if state or not at:
                 results = self._run_repaired(history if state else inputs)
             self._compare(old, new := results[0 if state else at], history)
+            outputs = (found.snr_db for _, found in self._output_differences(stated[at], new))
+            self.proof.snr_db = min([self.proof.snr_db, *outputs])
             state = [new.outputs[own.output] for own in self.entry.interface.state]
             self.proof.samples += 1
 
@@ -121,7 +123,6 @@ class Prover:
         inner = dict(self._differences(old, new))
         outputs = [*self._output_differences(old, new)]
         self.proof.tensors += len(inner) + len(outputs)
-        self.proof.snr_db = min([self.proof.snr_db, *(found.snr_db for _, found in outputs)])
         wrong = [pair for pair in outputs if not _is_close(*pair)]
         if not wrong and all(_is_close(*pair) for pair in inner.items()):
             return
@@ -130,15 +131,17 @@ class Prover:
         alone = dict(self._differences(old, self._run_repaired(history, given)[-1]))
         culprits: LeftOut = {}
         worst: list[tuple[float, set[Applied]]] = []
+        has_rounded = False
         for tensor, found in alone.items():
             if found.differing and (makers := self._makers(tensor)):
-                least = min(self._rounding.get((m.subgraph, m.node), MIN_SNR_DB) for m in makers)
+                rounds = any((own.subgraph, own.node) in self._rounding for own in makers)
+                has_rounded |= rounds
                 worst.append((found.snr_db, makers))
-                if not _is_close(tensor, found, least):
+                if not _is_close(tensor, found, rounds):
                     culprits |= dict.fromkeys(makers, _text(tensor, found))
         if culprits:
             raise DisprovedError("", culprits)
-        if wrong and not (self._rounding and worst):  # Small errors have added up.
+        if wrong and not has_rounded:  # Small errors have added up.
             blamed = min(worst, key=lambda pair: pair[0])[1] if worst else ()
             uses = (entry for own in blamed for entry in self.candidate.uses(own.repair))
             raise DisprovedError(reason := _text(*wrong[0]), dict.fromkeys(uses, reason))
@@ -216,6 +219,23 @@ class Prover:
                 calls = [[*call, *made_up.values()] for call in calls]
 
 
+def weight_only(source: ModelSource) -> list[bytes | memoryview]:
+    """Return a model whose dynamic-range layers have their weights' real values.
+
+    LiteRT rounds the activations of such a layer to 8 bits, by up to a fifth of their size. That
+    would hide the errors of a repair.
+    """
+    model, stored = read_model(source), dict[Hashable, Dequantized]()
+    for subgraph in model.subgraphs:
+        for node in subgraph.nodes:
+            if weights := dynamic_range_weights(node):
+                packed = stored.setdefault(weights_key(weights, ""), Dequantized(weights))
+                real = Tensor(len(subgraph.tensors), "", "FLOAT32", weights.shape, packed=packed)
+                subgraph.tensors.append(real)
+                node.inputs = (node.inputs[0], real, *node.inputs[2:])
+    return [*model_chunks(model)]
+
+
 def _without(
     source: ModelSource, op: str, signature: str | None, error: LiteRTError
 ) -> tuple[bytes, dict[int, Array]]:
@@ -242,11 +262,13 @@ def _varying(subgraph: Subgraph) -> set[int]:
     return {t.index for t in computed if t not in steady and t.type in DTYPES}
 
 
-def _is_close(tensor: Tensor, found: Difference, least_db: float = MIN_SNR_DB) -> bool:
+def _is_close(tensor: Tensor, found: Difference, rounds: bool = False) -> bool:
+    is_near = found.snr_db >= (MIN_ROUNDED_SNR_DB if rounds else MIN_SNR_DB)
     if "FLOAT" in tensor.type or "COMPLEX" in tensor.type:
-        return found.snr_db >= least_db
-    is_near = found.max_error <= 1 or found.snr_db >= least_db
-    return not found.differing or bool(least_db < MIN_SNR_DB and tensor.quantization and is_near)
+        return is_near
+    if rounds and tensor.quantization:
+        return is_near or found.max_error <= 1
+    return not found.differing
 
 
 def _text(tensor: Tensor, found: Difference) -> str:

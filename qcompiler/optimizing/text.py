@@ -53,6 +53,7 @@ def _change(change: Change) -> str:
 def _edge(edge: Edge, signatures: int) -> str:
     prefix = f"{edge.signature or 'main'}: " * (signatures > 1)
     change = f"was {edge.before}, is" if edge.before else "is new:"
+    change = "is still" if edge.before == edge.after else change
     note = f", {edge.note}" * bool(edge.note)
     return f"  {prefix}{edge.side} {edge.position} {edge.name!r} {change} {edge.after}{note}"
 

@@ -135,6 +135,18 @@ def test_a_target_without_fp16_needs_no_such_repair():
     assert not qc.optimize(built(keras_norm, LARGE), target="qcs6490").changes
 
 
+@pytest.mark.parametrize(
+    ("values", "factor"),
+    [(np.array([7, 2**31 + 5], "i8"), 1), (np.array([7, 3_000_000], "i4"), 1000)],
+)
+def test_a_float_past_int32_is_not_compared_in_int32(values, factor):
+    def is_late(b, time):
+        return b.greater(b.mul(b.cast(time, element="float32"), float(factor)), 9000.0)
+
+    (late,) = outputs_of(qc.optimize(built(is_late, values)).model, [values])
+    assert late.tolist() == [False, True]
+
+
 def test_no_result_is_left_unread_in_a_repaired_model():
     def parts(b, x):
         return [b.floor_mod(index(b, x), 80), b.relu(b.split(1, x, num_splits=3)[1])]

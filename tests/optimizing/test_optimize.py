@@ -12,6 +12,7 @@ from xdsl.pattern_rewriter import RewritePattern, op_type_rewrite_pattern
 import qcompiler as qc
 from qcompiler import tfl
 from qcompiler.cli.main import main
+from qcompiler.passes.tfl.repairs import weights
 from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
 from tests.support.repairs import assert_kept, faults, inputs_for, outputs_of
@@ -234,3 +235,34 @@ def test_tensors_may_have_numbers_for_names():
     x = m.op("SQUEEZE", [m.input(SHAPE, name="0")], m.tensor(SHAPE[1:], name="495"))
     result = qc.optimize(m.build(m.op("RELU", [x], m.tensor(SHAPE[1:], name="496"))))
     assert (result.before.nodes_delegated, result.after.nodes_delegated) == (1, 2)
+
+
+def test_an_output_that_must_be_renamed_is_listed_for_the_app():
+    m = ModelBuilder()
+    y = m.op("TANH", [x := m.input((4,), name="入力")], m.tensor((4,), name="出力"))
+    assert "output 0 '出力' is still float32[4], now named '出力_1'" in str(qc.optimize(m.build(y)))
+    m.signature("run", {"x": x}, {"y": y})
+    result = qc.optimize(m.build())
+    assert (names(result.changes), result.edges) == (["tensor-names"], [])
+
+
+def dynamic_range_layer(zero_point=0):
+    """Its weights ignore the first input, so an outlier there only coarsens LiteRT's rounding."""
+    m, values = ModelBuilder(), np.random.default_rng(0).integers(-100, 100, (8, 16))
+    w = m.constant(values * (np.arange(16) > 0), "int8", scale=0.01, zero_point=zero_point)
+    return m.build(m.op("FULLY_CONNECTED", [m.input((1, 16)), w, None], m.tensor((1, 8))))
+
+
+def test_a_dynamic_range_layer_is_proven_against_its_real_weights(monkeypatch):
+    outlier = np.array([[400] + [0.5, 1, -0.7] * 5], np.float32)
+    result = qc.optimize(dynamic_range_layer(), allow="rounding", data=[outlier])
+    assert names(result.changes) == ["float16-layer"] and result.proof.snr_db < 6
+
+    right = weights.real_values
+    monkeypatch.setattr(weights, "real_values", lambda tensor: right(tensor) * 1.2)
+    (wrong,) = qc.optimize(dynamic_range_layer(), allow="rounding").left_out
+    assert "only to 14 dB" in wrong.reason
+
+
+def test_a_dynamic_range_layer_with_a_zero_point_that_litert_ignores_stays():
+    assert qc.optimize(dynamic_range_layer(zero_point=3), allow="rounding").changes == []

@@ -62,6 +62,7 @@ def test_optimize_never_harms_and_settles_at_once(first):
         before, after = result.before, result.after
         assert_kept(outputs_of(result.model, inputs), expected, seed)
         assert not [change for change in result.left_out if "LiteRT" in change.reason], seed
+        assert not after.miscomputed, seed
         is_safer = any(change.name in ALWAYS for change in result.changes)
         if before.partitions and not (before.obstacles or is_safer):
             assert after.partitions <= before.partitions, seed

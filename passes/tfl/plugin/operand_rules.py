@@ -9,6 +9,7 @@ from qcompiler.passes.lowering.rules import operands
 from qcompiler.passes.lowering.table import builtin_lowerings
 from qcompiler.passes.tfl.plugin.forms import (
     CASTS,
+    COMPARISONS,
     FLOATS,
     INDICES,
     MAX_RANKS,
@@ -28,8 +29,7 @@ from qcompiler.tflite.records import Node, Shape, Tensor
 from qcompiler.tflite.schema import COMPOSITE
 
 RULES = RuleBook()
-_COMPARISONS = "EQUAL NOT_EQUAL GREATER GREATER_EQUAL LESS LESS_EQUAL"
-_BINARY = f"{_COMPARISONS} ADD SUB MUL DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"
+_BINARY = f"{COMPARISONS} ADD SUB MUL DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"
 
 
 @RULES.rule(
@@ -164,7 +164,7 @@ def _data_type(node: Node, _: Support) -> str | None:
 
 def _result_kinds(node: Node) -> tuple[str, ...]:
     kind = kind_of(data_of(node))
-    if node.op in _COMPARISONS.split():
+    if node.op in COMPARISONS.split():
         return ("bool",)
     match node.op:
         case "CAST":

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from qcompiler.dialects import tfl
-from qcompiler.passes.tfl.repairs.edit import Edit, around, element_of, integers, shape_of
+from qcompiler.passes.tfl.repairs.edit import (
+    Edit,
+    around,
+    element_of,
+    integers,
+    shape_of,
+    without_repeats,
+)
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 
 _MOST_FACTORS = 16
@@ -35,11 +42,7 @@ def broadcast_extreme(op: Any, b: Edit) -> Replacement:
     if b.mender.faults(op)[0].rule != "constant-extreme":
         return None
     x, constant = op.inputs[:: 1 if isinstance(op.rhs.owner, tfl.ConstantOp) else -1]
-    values = constant.owner.values
-    for axis in range(values.ndim):
-        first = values.take([0], axis)
-        values = first if (values == first).all() else values
-    return b.like(op, x, b.stored_as(constant, values))
+    return b.like(op, x, b.stored_as(constant, without_repeats(constant.owner.values)))
 
 
 @repair("NEG SIGN SQUARED_DIFFERENCE POW", "write with the int32 ops that the NPU has")

@@ -6,8 +6,15 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
-from qcompiler.passes.tfl.repairs.edit import Edit, is_alike, made_by, shape_of, zero_point_of
-from qcompiler.passes.tfl.repairs.integers import COMPARISONS
+from qcompiler.passes.tfl.plugin.forms import COMPARISONS
+from qcompiler.passes.tfl.repairs.edit import (
+    Edit,
+    is_alike,
+    made_by,
+    shape_of,
+    without_repeats,
+    zero_point_of,
+)
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 
 _BROADCASTING = f"ADD SUB MUL DIV MAXIMUM MINIMUM SQUARED_DIFFERENCE SELECT_V2 {COMPARISONS}"
@@ -77,10 +84,7 @@ def _unrepeated(value: SSAValue, b: Edit) -> SSAValue:
     scales = tfl.type_of(value).quantization
     if known is None or not known.size or (scales and scales.per_channel):
         return value
-    least = known
-    for axis in range(known.ndim):
-        first = least.take([0], axis)
-        least = first if (least == first).all() else least
+    least = without_repeats(known)
     return value if least.size == known.size else b.stored_as(value, least)
 
 

@@ -65,6 +65,14 @@ def merged_dimensions(whole: Shape, parts: Sequence[Shape]) -> list[Shape]:
     return list(zip(*sizes, strict=True))
 
 
+def without_repeats(values: Array) -> Array:
+    """Return the smallest array that broadcasts to these values."""
+    for axis in range(values.ndim):
+        first = values.take([0], axis)
+        values = first if (values == first).all() else values
+    return values
+
+
 def zero_point_of(value: SSAValue) -> int:
     found = tfl.type_of(value).quantization
     return found.zero_points[0] if found else 0

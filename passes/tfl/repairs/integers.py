@@ -8,6 +8,7 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
+from qcompiler.passes.tfl.plugin.forms import COMPARISONS
 from qcompiler.passes.tfl.repairs.edit import (
     Edit,
     element_of,
@@ -23,7 +24,6 @@ MOVES = """RESHAPE SQUEEZE EXPAND_DIMS TRANSPOSE SLICE STRIDED_SLICE SPLIT SPLIT
 BROADCAST_TO REVERSE_V2 GATHER GATHER_ND MIRROR_PAD"""
 """Ops whose results hold only values of the operand `input`."""
 _CHOICES = "CONCATENATION PACK SELECT SELECT_V2 MAXIMUM MINIMUM DYNAMIC_UPDATE_SLICE"
-COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 _ARITHMETIC = "ADD SUB MUL DIV FLOOR_DIV FLOOR_MOD NEG ABS SUM CUMSUM REDUCE_MAX REDUCE_MIN ONE_HOT"
 _PARAMETERS = {"indices", "axis", "axes", "begin", "size", "sizes", "shape", "multiples"}
 _PARAMETERS |= {"paddings", "permutation"}

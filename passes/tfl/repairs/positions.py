@@ -7,13 +7,15 @@ import numpy as np
 from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
+from qcompiler.passes.tfl.plugin.forms import COMPARISONS
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, made_by, shape_of
-from qcompiler.passes.tfl.repairs.integers import COMPARISONS, MOVES, WHOLE_IN_FP16, bounds_of
+from qcompiler.passes.tfl.repairs.integers import MOVES, WHOLE_IN_FP16, bounds_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 from qcompiler.qhpi import Array
 
 _ARITHMETIC = ("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "FLOOR_MOD", "FLOOR_DIV")
 _JOINS = ("CONCATENATION", "PACK")
+_WHOLE_IN_FP32 = 2**24
 _MOST_VALUES = 64
 _MOST_CHECKED = 1 << 22
 """Up to here, a product with a reciprocal is tried at each place where its whole part steps."""
@@ -47,6 +49,8 @@ class _Integers:
         """Whether a cast integer may pass fp16's whole numbers."""
         self.has_product = False
         """Whether a product may."""
+        self.may_wrap = False
+        """Whether a value may pass int32, where a float would only lose digits."""
 
     def of(self, value: SSAValue) -> SSAValue | None:
         if value not in self._found and len(self._found) < _MOST_VALUES:
@@ -57,12 +61,14 @@ class _Integers:
     def _built(self, value: SSAValue) -> Any:
         b, known = self._b, tfl.values_of(value)
         if known is not None:
-            is_whole = (np.abs(known) < 2**24).all() and (known == np.round(known)).all()
+            is_whole = (np.abs(known) < _WHOLE_IN_FP32).all() and (known == np.round(known)).all()
             return b.constant(known.astype(np.int32)) if is_whole else None
         if op := _operation(value, "CAST"):
             if "FLOAT" in element_of(op.input) or op.input.type.quantization:
                 return None
-            self.has_index |= bounds_of(op.input).reach > WHOLE_IN_FP16
+            reach = bounds_of(op.input).reach
+            self.has_index |= reach > WHOLE_IN_FP16
+            self.may_wrap |= reach > 2**31
             return b.cast_to(op.input, "INT32")
         if op := _operation(value, "FLOOR", "CEIL", "ROUND"):
             exact = self.quotient(op.input, floors=True) if op.op == "FLOOR" else None
@@ -76,10 +82,11 @@ class _Integers:
         if op.op.startswith("FLOOR") and bounds_of(op.rhs).low <= 0:
             return None
         if op.op == "MUL":
-            is_large = bounds_of(value).reach > WHOLE_IN_FP16
-            if min(bounds_of(side).reach for side in op.inputs) >= 2**24:
+            reaches = [bounds_of(side).reach for side in op.inputs]
+            if min(reaches) >= _WHOLE_IN_FP32:
                 return None
-            self.has_product |= is_large
+            self.has_product |= bounds_of(value).reach > WHOLE_IN_FP16
+            self.may_wrap |= min(reaches) * min(max(reaches), _WHOLE_IN_FP32) > 2**31
         return b.builtin(op.op, lhs, rhs)
 
     def quotient(self, value: SSAValue, floors: bool) -> Any:
@@ -125,7 +132,8 @@ def indices_as_integers(op: Any, b: Edit) -> Replacement:
     integers, result = _Integers(b), op.result.type
     if op.op in COMPARISONS.split():
         sides = [integers.of(side) for side in op.inputs]
-        return b.like(op, *sides) if all(sides) and integers.has_index else None
+        is_needed = integers.has_index and not integers.may_wrap
+        return b.like(op, *sides) if all(sides) and is_needed else None
     if op.op == "CAST":
         is_index = result.element in ("INT32", "INT64") and not result.quantization
         exact = integers.quotient(op.input, False) or integers.of(op.input) if is_index else None
@@ -135,7 +143,9 @@ def indices_as_integers(op: Any, b: Edit) -> Replacement:
         exact = integers.quotient(op.input, True) if op.op == "FLOOR" else integers.of(op.result)
     if not exact or not (integers.has_index or (op.op == "CAST" and integers.has_product)):
         return None
-    return b.cast_to(exact, result.element)
+    # An index that fits its type is right even where the steps towards it have wrapped around.
+    is_safe = not integers.may_wrap or result.element == "INT32"
+    return b.cast_to(exact, result.element) if is_safe else None
 
 
 def _multiple(value: SSAValue, b: Edit) -> tuple[SSAValue, Array] | None:

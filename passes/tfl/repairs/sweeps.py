@@ -51,8 +51,8 @@ def _mend_subgraph(mender: Mender, subgraph: tfl.SubgraphOp, repairs: Sequence[R
     _sweep(mender, subgraph, always)
     _sweep(mender, subgraph, exact)
     _sweep(mender, subgraph, needed if needed != exact else [])
-    if mender.has_shaped(subgraph):
-        _sweep(mender, subgraph, [*always, *needed, *tidy])
+    if mender.applied:
+        _sweep(mender, subgraph, always + (needed + tidy if mender.has_shaped(subgraph) else []))
     _sweep(mender, subgraph, faster)
     _visit_whole(mender, subgraph, [own for own in whole if own not in early])
 

@@ -1,6 +1,7 @@
 """Weights in forms that the plugin refuses, stored in forms that it takes."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,27 +9,47 @@ from xdsl.ir import SSAValue
 
 from qcompiler.dialects import tfl
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
-from qcompiler.passes.tfl.repairs.faults import tensor_of
+from qcompiler.passes.tfl.repairs.faults import node_of, tensor_of
 from qcompiler.passes.tfl.repairs.repair import Replacement, repair
 from qcompiler.qhpi import Array, fp16
-from qcompiler.tflite.constants import has_real_values, real_values, stored_bytes
-from qcompiler.tflite.records import PACKED_TYPES, Tensor
+from qcompiler.tflite.constants import has_real_values, real_values
+from qcompiler.tflite.records import PACKED_TYPES, Node, Tensor
 
 LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED"
+_PRODUCTS = f"{LAYERS} BATCH_MATMUL"
 _NARROW = (*PACKED_TYPES, "INT8")
 
 
-def quantized_constant(value: SSAValue) -> Tensor | None:
-    tensor = tensor_of(value)
+def _is_quantized(tensor: Tensor) -> bool:
     is_real = tensor.is_constant and has_real_values(tensor) and tensor.has_finite_scales
-    return tensor if is_real and tensor.type != "UINT4" else None
+    return is_real and tensor.type != "UINT4"
 
 
-def _key(tensor: Tensor, form: str) -> Hashable:
+def quantized_constant(value: SSAValue) -> Tensor | None:
+    return tensor if _is_quantized(tensor := tensor_of(value)) else None
+
+
+def weights_key(tensor: Tensor, form: str) -> Hashable:
+    """Tensors that share their bytes and scales get one key, for as long as one is alive."""
     parts = (tensor, tensor.blocks.scales, tensor.blocks.zero_points) if tensor.blocks else [tensor]
-    # The arrays outlive the key, as what is stored under it holds the tensor.
-    places = tuple(stored_bytes(part).ctypes.data for part in parts if part)
+    places = tuple(part.packed or part.values.ctypes.data for part in parts if part)
     return form, places, tensor.type, tensor.shape, tensor.quantization
+
+
+def dynamic_range_weights(node: Node) -> Tensor | None:
+    """Return a float layer's integer weights, as LiteRT's kernels read them."""
+    if node.op not in _PRODUCTS.split() or node.output.type != "FLOAT32":
+        return None
+    if node.options.get("fused_activation_function") in ("TANH", "SIGN_BIT"):
+        return None  # LiteRT's float kernels leave these out.
+    weights = node.input(1)
+    if not _is_quantized(weights) or (
+        weights.quantization and any(weights.quantization.zero_points)
+    ):
+        return None  # Those kernels ignore a zero point, so it is unclear what the model means.
+    if weights.type == "UINT8":  # The oldest converters gave signed weights that type.
+        return replace(weights, type="INT8", data=weights.values.view(np.int8))
+    return weights
 
 
 def as_floats(b: Edit, tensor: Tensor, half: bool = True) -> SSAValue:
@@ -37,7 +58,7 @@ def as_floats(b: Edit, tensor: Tensor, half: bool = True) -> SSAValue:
     fits = tensor.type in (*_NARROW, "UINT8") and np.abs(scales).max() < fp16.IEEE_MAX / 256
     kind = tfl.TensorType.of("FLOAT16" if half and fits else "FLOAT32", tensor.shape)
     stored = b.weights(
-        kind, lambda: real_values(tensor).astype(kind.dtype), _key(tensor, kind.element)
+        kind, lambda: real_values(tensor).astype(kind.dtype), weights_key(tensor, kind.element)
     )
     if kind.element == "FLOAT32":
         return stored
@@ -47,7 +68,7 @@ def as_floats(b: Edit, tensor: Tensor, half: bool = True) -> SSAValue:
 
 def _as_int8(b: Edit, tensor: Tensor, quantization: Any) -> SSAValue:
     kind = tfl.TensorType.of("INT8", tensor.shape, quantization)
-    return b.weights(kind, lambda: tensor.values, _key(tensor, "INT8"))
+    return b.weights(kind, lambda: tensor.values, weights_key(tensor, "INT8"))
 
 
 def _row_scales(table: Tensor) -> Array | None:
@@ -114,7 +135,7 @@ def float32_weights(op: Any, b: Edit) -> Replacement:
     return _dequantized(op, b, half=False)
 
 
-@repair(f"{LAYERS} BATCH_MATMUL", "store the same weights as int8", needs_shapes=False)
+@repair(_PRODUCTS, "store the same weights as int8", needs_shapes=False)
 def int8_weights(op: Any, b: Edit) -> Replacement:
     """CONV_2D(x, int4 or int2 weights) -> CONV_2D(x, int8 weights)"""
     weights = quantized_constant(op.operands[1])
@@ -134,7 +155,9 @@ def bfloat16_weights(op: Any, b: Edit) -> Replacement:
         return None
     halves = source.packed.stored.view(np.uint16)[: np.prod(source.shape, dtype=int)]
     return b.weights(
-        op.result.type, lambda: (halves.astype(np.uint32) << 16).view("f4"), _key(source, "FLOAT32")
+        op.result.type,
+        lambda: (halves.astype(np.uint32) << 16).view("f4"),
+        weights_key(source, "FLOAT32"),
     )
 
 
@@ -156,7 +179,7 @@ def plain_bias(op: Any, b: Edit) -> Replacement:
 
 
 @repair(
-    f"{LAYERS} BATCH_MATMUL",
+    _PRODUCTS,
     "run dynamic-range layers in fp16, with float16 weights",
     allow="rounding",
     needs_shapes=False,
@@ -166,13 +189,9 @@ def float16_layer(op: Any, b: Edit) -> Replacement:
 
     LiteRT rounds such a layer's activations to 8 bits as it runs. The new layer does not.
     """
-    weights = quantized_constant(op.operands[1])
-    if not weights or element_of(op.result) != "FLOAT32":
+    weights = dynamic_range_weights(node_of(op))
+    if not weights:
         return None
-    if op.options.get("fused_activation_function") in ("TANH", "SIGN_BIT"):
-        return None
-    if weights.type == "UINT8":  # The oldest converters gave signed weights that type.
-        weights.type, weights.data = "INT8", weights.values.view(np.int8)
     floats = {"op_version": 5 if op.op == "FULLY_CONNECTED" else min(op.op_version, 3)}
     floats |= {key: False for key in op.options if key == "asymmetric_quantize_inputs"}
     return b.like(op, op.inputs[0], as_floats(b, weights), *op.inputs[2:], **floats)
