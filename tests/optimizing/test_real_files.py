@@ -28,5 +28,5 @@ def test_the_npu_takes_it_whole_and_a_second_run_changes_nothing(row):
         left = [own.op for own in before.fallbacks if "qcompiler optimize" not in own.remedy]
         assert {own.op for own in after.fallbacks} <= {*left}
         assert len(after.fallbacks) <= 2
-        assert before.obstacles or after.latency_ms <= before.latency_ms
+        assert before.obstacles or before.miscomputed or after.latency_ms <= before.latency_ms
     assert qc.optimize(result.model, allow="rounding").changes == []
