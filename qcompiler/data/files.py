@@ -144,9 +144,12 @@ def _opened(path: Path, member: str | None = None) -> Iterator[IO[bytes]]:
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    if np.lib.format.read_magic(file) == (1, 0):
-        return np.lib.format.read_array_header_1_0(file)
-    return np.lib.format.read_array_header_2_0(file)
+    is_short = np.lib.format.read_magic(file) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_short else np.lib.format.read_array_header_2_0
+    try:
+        return read(file)
+    except Exception as error:  # NumPy parses it as Python, and lets the parser's errors through.
+        raise ValueError("its header is damaged") from error
 
 
 def _values(

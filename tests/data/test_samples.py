@@ -122,6 +122,7 @@ def test_a_picture_is_turned_cropped_normalized_and_laid_out():
         ("7.npy", STORED[0].view(np.uint8), {}, "d/7.npy: it holds uint8.*give mean and std"),
         ("7.npy", np.full((2, 4, 3), None), {}, "d/7.npy: it holds pickled objects"),
         ("7.npy", b"\x93NUMPY", {}, "cannot read d/7.npy"),
+        ("7.npy", b"\x93NUMPY\1\0\3\0{(\n", {}, "d/7.npy: its header is damaged"),
         ("7.npz", b"PK", {}, "cannot read d/7.npz"),
         ("7.raw", b"abc", {}, "d/7.raw: it has 3 bytes, and input 'x' takes 24"),
         ("7.jpg", b"abc", {}, "d/7.jpg: cannot read it as a picture"),
