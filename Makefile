@@ -1,7 +1,7 @@
 PYTHON ?= python3
 MODEL ?=
 BIN := .venv/bin
-C_SOURCES := $(wildcard qcompiler/*/native/*.[ch] runtime/native/*.[ch])
+C_SOURCES := $(wildcard qcompiler/*/native/*.[ch] runtime/native/*.[ch] runtime/*/native/*.[ch])
 
 .PHONY: demo test test-full lint types
 

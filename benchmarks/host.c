@@ -7,7 +7,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-enum { AVX2 = 2, AVX512, AVX512_VNNI }; // As `qc_instruction_level` counts.
+enum { AVX2, AVX_VNNI, AVX512, AVX512_VNNI }; // As `LEVELS` has them.
 
 static int level;
 static struct sigaction before;
@@ -22,7 +22,7 @@ static void answer(int signal, siginfo_t *info, void *context) {
     trap_cpuid(0);
     __cpuid_count(leaf, subleaf, a, b, c, d);
     trap_cpuid(1);
-    if (leaf == 7 && subleaf == 1) a = d = 0; // AVX-VNNI, BF16 and later ones.
+    if (leaf == 7 && subleaf == 1) a &= level == AVX_VNNI ? bit_AVXVNNI : 0, d = 0;
     if (leaf == 7 && subleaf == 0) {
         d &= ~(bit_AMX_BF16 | bit_AMX_TILE | bit_AMX_INT8 | bit_AVX512FP16);
         if (level < AVX512_VNNI) c &= ~(bit_AVX512VNNI | bit_AVX512VBMI | bit_GFNI);
@@ -58,6 +58,7 @@ void stop_hiding(void) {
 PEAK(floats_avx2, 8, "vfmadd231ps %ymm14, %ymm15, %ymm\\n")
 PEAK(floats_avx512, 16, "vfmadd231ps %zmm14, %zmm15, %zmm\\n")
 PEAK(bytes_avx2, 16, "vpmaddwd %ymm14, %ymm15, %ymm13; vpaddd %ymm13, %ymm\\n, %ymm\\n")
+PEAK(bytes_avxvnni, 32, "{vex} vpdpbusd %ymm14, %ymm15, %ymm\\n")
 PEAK(bytes_avx512, 32, "vpmaddwd %zmm14, %zmm15, %zmm13; vpaddd %zmm13, %zmm\\n, %zmm\\n")
 PEAK(bytes_avx512vnni, 64, "vpdpbusd %zmm14, %zmm15, %zmm\\n")
 

@@ -22,7 +22,7 @@ from qcompiler.runtime.executor import instruction_sets
 from qcompiler.runtime.program import Transfer
 from qcompiler.tflite.reader import read_model
 
-LEVELS = {"avx2": 2, "avx512": 3, "avx512vnni": 4}
+LEVELS = {"avx2": 0, "avxvnni": 1, "avx512": 2, "avx512vnni": 3}
 NATIVE = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_char_p, ctypes.c_uint32, ctypes.c_uint32)
 LEAST_SHARE = 0.01
 
@@ -155,7 +155,8 @@ def peak_of(kernel, name, library):
         return 2 * len(sources) * source.size / took
     if kernel.startswith("depthwise") and name == "amx":
         name = "avx512vnni"
-    function = f"floats_{name.removesuffix('vnni')}" if "float" in kernel else f"bytes_{name}"
+    of_floats = {"avxvnni": "avx2", "avx512vnni": "avx512"}.get(name, name)
+    function = f"floats_{of_floats}" if "float" in kernel else f"bytes_{name}"
     function = getattr(ctypes.CDLL(library), function)
     function.restype = ctypes.c_long
     return function() / least(function, budget=0.05)[0]

@@ -1,9 +1,10 @@
-"""Where Windows differs from Linux and macOS."""
+"""C libraries and mapped files, where hosts differ."""
 
 import ctypes
 import mmap
 import sys
 from functools import cache
+from importlib.util import find_spec
 
 from qcompiler.limits import MAX_COPIED_BYTES
 
@@ -14,6 +15,12 @@ IS_WINDOWS = sys.platform == "win32"
 def c_library() -> ctypes.CDLL:
     """Return the C library that LiteRT's code calls."""
     return ctypes.CDLL("ucrtbase" if IS_WINDOWS else None)
+
+
+def built_library(module: str) -> ctypes.CDLL | None:
+    """Load one of our own, or return None if there was no C compiler to build it."""
+    spec = find_spec(module)
+    return ctypes.CDLL(spec.origin) if spec and spec.origin else None
 
 
 def contents(descriptor: int) -> bytes | mmap.mmap:

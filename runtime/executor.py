@@ -14,12 +14,12 @@ from qcompiler.qhpi.package import Registry
 from qcompiler.runtime import dataflow
 from qcompiler.runtime.binding import Binder
 from qcompiler.runtime.checked import Checker, random_order
-from qcompiler.runtime.edges import Edges
+from qcompiler.runtime.edges import Edges, NativeRun
 from qcompiler.runtime.launches import BoundLaunch
 from qcompiler.runtime.memory import Workspace, address_of
 from qcompiler.runtime.native import Loop, LoopEntry, instruction_sets
 from qcompiler.runtime.program import Launch, Memory, Program, Transfer
-from qcompiler.runtime.transfers import BoundTransfer
+from qcompiler.runtime.transfers import BoundTransfer, next_loads
 
 __all__ = ["Executor", "Observer", "checked_threads", "instruction_sets"]
 
@@ -30,6 +30,7 @@ Observer = Callable[[int, Tensor], None]
 _SHARED_LAUNCH_CYCLES = 100
 _SHARED_TRANSFER_CYCLES = 1_000
 _SHARED_PROGRAM_CYCLES = 20_000
+_SHORT_PROGRAM_CYCLES = 500_000
 
 
 class Executor:
@@ -129,10 +130,16 @@ class Executor:
             (binder.arenas.bytes_of(buffer), id(binder.arenas.apart.get(buffer)) in kept)
             for buffer in program.outputs
         ]
-        self._tasks = [
-            BoundTransfer(task, binder.arenas)
+        transfers = {
+            index: BoundTransfer(task, binder.arenas)
+            for index, task in enumerate(program.tasks)
             if isinstance(task, Transfer)
-            else BoundLaunch(program, index, binder.operands(index, task), self.instruction_set)
+        }
+        loads, kernels = next_loads(transfers, len(program.tasks)), self.instruction_set
+        self._tasks = [
+            transfers[index]
+            if isinstance(task, Transfer)
+            else BoundLaunch(program, index, binder.operands(index, task), kernels, loads[index])
             for index, task in enumerate(program.tasks)
         ]
         steps: list[LoopEntry | None] = [None] * len(program.tasks)
@@ -143,6 +150,11 @@ class Executor:
         self._edges = Edges.of(program, binder.arenas, self._loop) if self._loop else None
         shared = sum(t.cycles for t, s in zip(program.tasks, steps, strict=True) if s and s.shared)
         self._useful_threads = _host_cores() if shared >= _SHARED_PROGRAM_CYCLES else 1
+        self.native_run: NativeRun | None = None
+        """`run_at` for C that holds the workspace's lock, if a Ctrl-C can wait for it."""
+        is_short = sum(task.cycles for task in program.tasks) < _SHORT_PROGRAM_CYCLES
+        if self._edges and self._loop and all(self._in_loop) and is_short:
+            self.native_run = self._edges.native_run(self._loop, self._useful_threads)
         self._generation = generation
 
     def _check_sizes(self, inputs: Sequence[Array]) -> None:

@@ -28,7 +28,12 @@ class BoundLaunch:
     """A launch with its addresses bound and its precomputation done."""
 
     def __init__(
-        self, program: Program, index: int, operands: Operands, instruction_set: str
+        self,
+        program: Program,
+        index: int,
+        operands: Operands,
+        instruction_set: str,
+        next_load: tuple[int, int] = (0, 0),
     ) -> None:
         self._program, self._index, self._instruction_set = program, index, instruction_set
         self.kernel, self._outputs, self._inputs = operands
@@ -37,7 +42,7 @@ class BoundLaunch:
         self._is_concurrent = bool(self.kernel.sync_block_size) or launch.unit == Unit.ALL
         self._sync_block = _zeroed(self.kernel.sync_block_size)
         self._precomputed = _zeroed(self.kernel.precomputed_data_size)
-        self._data = self._precompute()
+        self._data = self._precompute(next_load)
         self.call = self._data if isinstance(self._data, NativeCall) else None
         self.stranded = False
         """Whether a slice of a failed launch could not be stopped, and may yet write to memory."""
@@ -94,12 +99,14 @@ class BoundLaunch:
             self._instruction_set,
         )
 
-    def _precompute(self) -> Any:
+    def _precompute(self, next_load: tuple[int, int]) -> Any:
         kernel = self.kernel
         if not kernel.precompute:
             return None
+        handle = self._handle(0, 0, 0)
+        handle.next_load = next_load
         try:
-            data = kernel.precompute(self._handle(0, 0, 0), self._outputs, self._inputs)
+            data = kernel.precompute(handle, self._outputs, self._inputs)
             is_status = isinstance(data, int | np.integer) and not isinstance(data, bool)
             if is_status and data:
                 raise PackageError(f"it returned the status {_status_text(data)}")

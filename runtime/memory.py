@@ -48,8 +48,8 @@ class Workspace:
     """The TCM and DDR of programs that take turns. None keeps anything there between its runs."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        """Held during a run."""
+        self.lock = threading.RLock()
+        """Held during a run, of one program or of several."""
         self.generation = 0
         """A program that was bound in an earlier one must be bound again."""
         self._areas = weakref.WeakValueDictionary[Memory, Array]()
@@ -71,8 +71,10 @@ class Workspace:
 
     def _recover(self) -> None:
         """The run that a fork cut off has lost its threads."""
-        if self.lock.locked():
-            self.lock = threading.Lock()
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:
+            self.lock = threading.RLock()
             self.abandon()
 
 
@@ -150,6 +152,9 @@ class Arenas:
 
     def geometry(self, buffer: int) -> BufferGeometry:
         return self.geometries[self._buffers[buffer].format]
+
+    def is_constant(self, buffer: int) -> bool:
+        return self._buffers[buffer].memory == Memory.CONSTANT
 
     def address(self, buffer: int) -> int:
         """Return where a buffer lies on the host."""

@@ -1,6 +1,7 @@
 """DMA transfers, as copies of runs of bytes."""
 
 import struct
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,8 @@ from qcompiler.qhpi import Array, NativeCall
 from qcompiler.runtime import native
 from qcompiler.runtime.memory import Arenas
 from qcompiler.runtime.program import Transfer
+
+_LEAST_PREFETCHED_BYTES = 16 << 10
 
 
 class BoundTransfer:
@@ -27,8 +30,7 @@ class BoundTransfer:
     @property
     def loop_call(self) -> NativeCall | None:
         """The same copy as a native call, with the arguments of `struct copy` in loop.c."""
-        function = native.copy_function()
-        if function is None:
+        if not (function := native.function_address("qc_copy")):
             return None
         source = self._arenas.address(self._transfer.source) + self._source_at
         target = self._arenas.address(self._transfer.target) + self._target_at
@@ -36,6 +38,14 @@ class BoundTransfer:
         for axis in self._axes[1:]:
             fields += axis
         return NativeCall(function, struct.pack(f"{len(fields)}q", *fields), self._arenas)
+
+    @property
+    def cold_run(self) -> tuple[int, int]:
+        """The address and size of the source, if that is one run which is unlikely to be cached."""
+        source, arenas = self._transfer.source, self._arenas
+        if self._axes[1:] or not (source in arenas.apart or arenas.is_constant(source)):
+            return 0, 0
+        return arenas.address(source) + self._source_at, self._axes[0][0]
 
     def run(self, srm_context: int) -> None:
         np.copyto(*self._ends)
@@ -63,3 +73,12 @@ class BoundTransfer:
                 axes.append(axis)
         self._source_at = source.offset(transfer.source_start)
         self._target_at = target.offset(transfer.target_start)
+
+
+def next_loads(transfers: Mapping[int, BoundTransfer], tasks: int) -> list[tuple[int, int]]:
+    """Return, for each task, the source of the first large load after it."""
+    loads = [(0, 0)]
+    for index in range(tasks - 1, 0, -1):
+        run = transfers[index].cold_run if index in transfers else (0, 0)
+        loads.append(run if run[1] >= _LEAST_PREFETCHED_BYTES else loads[-1])
+    return loads[::-1]

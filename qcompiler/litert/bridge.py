@@ -1,7 +1,6 @@
 """The plumbing of a `TfLiteDelegate`, so that a delegate can be written as two Python classes."""
 
 import ctypes
-import itertools
 import signal
 import threading
 import weakref
@@ -38,8 +37,9 @@ class Delegate(ABC):
     their interpreter, so neither may hold the interpreter.
     """
 
-    def __init__(self, name: str) -> None:
-        self._name = name.encode()
+    def __init__(self, name: str, invoke: Any = None) -> None:
+        """`invoke` is a C function for LiteRT to call in place of `INVOKE`."""
+        self._name, self._invoke = name.encode(), invoke or INVOKE
         self._failure: BaseException | None = None
         self._struct = structs.TfLiteDelegate(Prepare=_APPLY, flags=structs.ALLOW_DYNAMIC_TENSORS)
         _delegates[self._get_native_delegate_pointer()] = self
@@ -52,6 +52,10 @@ class Delegate(ABC):
     def create_kernel(self, graph: LiveGraph, params: DelegateParams) -> PartitionKernel:
         """Return the kernel of one partition of the nodes just chosen."""
 
+    def user_data(self, kernel: PartitionKernel) -> int:
+        """Return what LiteRT keeps in a kernel's node: any address that is the kernel's own."""
+        return id(kernel)
+
     def original_errors(self) -> AbstractContextManager[None]:
         """Around calls to an interpreter: raise what a method raised, or else a `LiteRTError`."""
         return _OriginalErrors(self)
@@ -63,7 +67,7 @@ class Delegate(ABC):
         structs.check_layout(graph.context)
         nodes = structs.int_array(self.choose_nodes(graph))
         registration = structs.TfLiteRegistration(
-            _INIT, _FREE, _PREPARE, _INVOKE, custom_name=self._name, version=1
+            _INIT, _FREE, _PREPARE, self._invoke, custom_name=self._name, version=1
         )
         self._failure = None
         status = graph.context.ReplaceNodeSubsetsWithDelegateKernels(
@@ -133,7 +137,6 @@ class _OriginalErrors:
 
 _delegates: "weakref.WeakValueDictionary[int, Delegate]" = weakref.WeakValueDictionary()
 _kernels: dict[int, tuple[Delegate, PartitionKernel]] = {}
-_handles = itertools.count(1)
 
 
 def apply_delegate(context: int, address: int) -> int:
@@ -146,11 +149,14 @@ def apply_delegate(context: int, address: int) -> int:
 
 def _init(context: int, address: int, _length: int) -> int:
     struct = structs.TfLiteDelegateParams.from_address(address)
-    delegate, handle = _delegates[struct.delegate], next(_handles)
+    delegate, handle = _delegates[struct.delegate], 0
 
     def create() -> None:
+        nonlocal handle
         params = DelegateParams.from_struct(struct, delegate)
-        _kernels[handle] = delegate, delegate.create_kernel(LiveGraph(context), params)
+        kernel = delegate.create_kernel(LiveGraph(context), params)
+        handle = delegate.user_data(kernel)
+        _kernels[handle] = delegate, kernel
 
     delegate._guard(None, create)
     return handle
@@ -181,5 +187,5 @@ def forever(callback: Any) -> Any:
 _APPLY = forever(structs.StatusFunction(apply_delegate))
 _INIT = forever(structs.InitFunction(_init))
 _PREPARE = forever(structs.StatusFunction(_prepare))
-_INVOKE = forever(structs.StatusFunction(_invoke))
+INVOKE = forever(structs.StatusFunction(_invoke))
 _FREE = forever(structs.FreeFunction(_free))

@@ -1,26 +1,29 @@
 """A blob's remainder in a LiteRT interpreter, which calls back for each partition."""
 
-from collections.abc import Callable, Sequence
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from qcompiler.errors import BlobError, ExecutionError, ModelError
-from qcompiler.litert.bridge import Delegate
+from qcompiler.litert.bridge import Delegate, PartitionKernel
 from qcompiler.litert.corrections import correct_kernels
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.litert.interpreter import Kernels, open_interpreter, read_tensor
+from qcompiler.litert.native import Gate, Shortcut, invoke_function
 from qcompiler.qhpi import Array
+from qcompiler.runtime.executor import Executor
 from qcompiler.runtime.manifest import PARTITION_PREFIX, Graph, partition_name
 from qcompiler.runtime.memory import address_of
 from qcompiler.tflite.reader import read_model
 from qcompiler.tflite.records import Tensor
 
 RunPartition = Callable[[Graph, int, Sequence[Array]], list[Array]]
-RunAt = Callable[[tuple[int, int], list[int]], bool]
-"""Runs a graph's partition on its inputs' and outputs' addresses, or tells that it cannot."""
+Executors = Mapping[tuple[int, int], Executor]
+"""The partitions that have been bound, by their graph's index and their own number."""
 
 
 class Host:
@@ -34,13 +37,22 @@ class Host:
         self._allocated: set[int] = set()
 
     def run(
-        self, graph: Graph, inputs: Sequence[Array], partition: RunPartition, run_at: RunAt
+        self,
+        graph: Graph,
+        inputs: Sequence[Array],
+        partition: RunPartition,
+        executors: Executors,
+        threads: int,
+        generation: int,
     ) -> list[Array]:
+        """With 0 `threads`, `partition` sees every run. `generation` is the locked workspace's."""
+
         def allocate(interpreter: Any) -> None:
             interpreter._interpreter.AllocateTensors(graph.index)
 
         # Lent for one run: kernels outlive their owner's last reference, and would keep it.
-        self._delegate.run_partition, self._delegate.run_at = partition, run_at
+        self._delegate.run_partition, self._delegate.executors = partition, executors
+        self._delegate.gate.threads, self._delegate.gate.generation = threads, generation
         try:
             with self._delegate.original_errors():
                 if self._interpreter is None:
@@ -55,7 +67,7 @@ class Host:
                 wrapper.Invoke(graph.index)
                 return [read_tensor(wrapper, index, graph.index) for index in graph.outputs]
         finally:
-            self._delegate.run_partition = self._delegate.run_at = None
+            self._delegate.run_partition, self._delegate.executors = None, {}
 
 
 def _check(remainder: bytes, graphs: Sequence[Graph]) -> None:
@@ -92,9 +104,10 @@ def _check(remainder: bytes, graphs: Sequence[Graph]) -> None:
 
 class _PartitionOps(Delegate):
     def __init__(self, graphs: Sequence[Graph]) -> None:
-        super().__init__("qcompiler")
+        super().__init__("qcompiler", invoke_function())
         self.run_partition: RunPartition | None = None
-        self.run_at: RunAt | None = None
+        self.executors: Executors = {}
+        self.gate = Gate()
         self._partitions = {
             partition_name(graph.index, number): (graph, number)
             for graph in graphs
@@ -108,7 +121,11 @@ class _PartitionOps(Delegate):
     def create_kernel(self, graph: LiveGraph, params: DelegateParams) -> "_Kernel":
         members = [self._partitions[graph.op_name(node)] for node in params.nodes_to_replace]
         numbers = [number for _, number in members]
-        return _Kernel(self, graph, members[0][0], numbers, params.output_tensors)
+        shortcut = Shortcut(self.gate)
+        return _Kernel(self, graph, members[0][0], numbers, params.output_tensors, shortcut)
+
+    def user_data(self, kernel: PartitionKernel) -> int:
+        return ctypes.addressof(cast(_Kernel, kernel).shortcut)
 
 
 @dataclass
@@ -120,6 +137,7 @@ class _Kernel:
     graph: Graph
     numbers: Sequence[int]
     outputs: Sequence[int]
+    shortcut: Shortcut
     is_checked: bool = False
     """Whether a run has shown that the tensors are as planned, so that addresses will do."""
     between: dict[int, Array] = field(default_factory=dict)
@@ -129,23 +147,41 @@ class _Kernel:
 
     def prepare(self) -> None:
         self.is_checked = False
+        self.shortcut.clear()
         for index in self.outputs:
             self.live.resize(index, self.graph.tensors[index].shape)
 
     def invoke(self) -> None:
-        assert self.owner.run_at
-        tensors, own, is_checked = self.live.context.tensors, self.addresses, self.is_checked
+        self.shortcut.clear()  # What passes between may be about to move.
+        tensors, own, threads = self.live.context.tensors, self.addresses, self.owner.gate.threads
         for number in self.numbers:
-            partition = self.graph.partitions[number]
-            if is_checked and not partition.state:
-                edges = partition.inputs + partition.outputs
-                addresses = [own.get(at) or tensors[at].data for at in edges]
-                if all(addresses) and self.owner.run_at((self.graph.index, number), addresses):
+            if threads and (executor := self._taking_addresses(number)):
+                addresses = [own.get(at) or tensors[at].data for at in self._edges(number)]
+                if all(addresses):
+                    executor.run_at(addresses, threads)
                     continue
             self._run_on_arrays(number)
-        if not is_checked:
+        if not self.is_checked:
             inputs = (at for n in self.numbers for at in self.graph.partitions[n].inputs)
             self.is_checked = not any(map(self.live.is_dynamic, inputs))
+        self._fill_shortcut()
+
+    def _taking_addresses(self, number: int) -> Executor | None:
+        executor = self.owner.executors.get((self.graph.index, number))
+        is_ready = self.is_checked and not self.graph.partitions[number].state
+        return executor if is_ready and executor and executor.takes_addresses else None
+
+    def _edges(self, number: int) -> tuple[int, ...]:
+        return self.graph.partitions[number].inputs + self.graph.partitions[number].outputs
+
+    def _fill_shortcut(self) -> None:
+        runs = []
+        for number in self.numbers:
+            executor = self._taking_addresses(number)
+            if not (run := executor and executor.native_run):
+                return
+            runs.append((run, self._edges(number)))
+        self.shortcut.fill(runs, self.addresses)
 
     def _run_on_arrays(self, number: int) -> None:
         assert self.owner.run_partition

@@ -126,7 +126,12 @@ class RuntimeHandle:
     precomputed_data: Array | None = None
     """`precomputed_data_size` zeroed bytes, for a precomputation to fill."""
     instruction_set: str = "numpy"
-    """What native calls may use here: amx, avx512vnni, avx512, avx2, portable, or numpy."""
+    """What native calls may use: amx, avx512vnni, avx512, avxvnni, avx2, portable, or numpy."""
+    next_load: tuple[int, int] = (0, 0)
+    """For a precomputation: the address and size of the next large load's source, if any.
+
+    The host makes transfers between kernels, so a native call that prefetches it hides its time.
+    """
 
     def share(self, count: int) -> range:
         """Return this slice's part of `range(count)`."""

@@ -206,7 +206,7 @@ def load(
 ) -> Context:
     """Open a context blob, given as a path or as bytes, with the op packages that it needs.
 
-    `instruction_set` is amx, avx512vnni, avx512, avx2, portable or numpy; by default, the best.
+    `instruction_set` is amx, avx512vnni, avx512, avxvnni, avx2, portable or numpy, else the best.
     """
     if instruction_set is not None:
         from qcompiler.runtime.executor import choose_instruction_set

@@ -91,17 +91,11 @@ class Runner:
         # A subclass with a `run_partition` of its own must see every run.
         is_plain = type(self).run_partition is Runner.run_partition and not options.checked
         threads = checked_threads(options.threads)
-
-        def run_at(key: tuple[int, int], addresses: list[int]) -> bool:
-            executor = self._executors.get(key)
-            if not (is_plain and executor and executor.takes_addresses):
-                return False
-            executor.run_at(addresses, threads)
-            return True
-
         self._blob.check_unchanged()
-        run_partition = partial(self.run_partition, options=options)
-        return self._host(options.cpu_kernels).run(graph, inputs, run_partition, run_at)
+        host, workspace = self._host(options.cpu_kernels), self._workspace
+        run, bound = partial(self.run_partition, options=options), self._executors
+        with workspace.lock:
+            return host.run(graph, inputs, run, bound, threads * is_plain, workspace.generation)
 
     def _run_on_npu(
         self, graph: Graph, inputs: Sequence[Array], options: RunOptions

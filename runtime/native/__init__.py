@@ -4,15 +4,15 @@ import ctypes
 from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cache
-from importlib.util import find_spec
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.qhpi import NativeCall
+from qcompiler.host import built_library
+from qcompiler.qhpi import Array, NativeCall
 
-_WORST_FIRST = ("numpy", "portable", "avx2", "avx512", "avx512vnni", "amx")
+_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avxvnni", "avx2", "portable", "numpy")
 _NO_CALL = NativeCall(0, b"")
 
 
@@ -28,14 +28,15 @@ class LoopEntry(NamedTuple):
 def instruction_sets() -> list[str]:
     """List what kernels can use on this host, best first. The last is "numpy": no native code."""
     library = _library()
-    return list(_WORST_FIRST[library.qc_instruction_level() if library else 0 :: -1])
+    usable = library.qc_instruction_sets() if library else 1
+    return [name for bit, name in enumerate(_BEST_FIRST[::-1]) if usable >> bit & 1][::-1]
 
 
 @cache
-def copy_function() -> int | None:
-    """Return the address of the native call that makes a transfer, if the loop was built."""
+def function_address(name: str) -> int:
+    """Return where a function of `loop.c` is, or 0 if that was not built."""
     library = _library()
-    return ctypes.cast(library.qc_copy, ctypes.c_void_p).value if library else None
+    return (library and ctypes.cast(library[name], ctypes.c_void_p).value) or 0
 
 
 class Loop:
@@ -60,8 +61,8 @@ class Loop:
             else:
                 rows.append((0, 0, 0, False))
             address += len(block)
-        self._table = np.array(rows, np.uint64)
-        self._table_address = self._table.ctypes.data
+        self.table = np.array(rows, np.uint64)
+        self._table_address = self.table.ctypes.data
         self._status = ctypes.c_uint32()
         self._pool = ctypes.c_void_p()
 
@@ -76,10 +77,10 @@ class Loop:
             if self._status.value or row == self._first_rows[reached]:
                 return reached, self._status.value
 
-    def arguments(self, step: int) -> memoryview:
+    def arguments(self, step: int) -> Array:
         """Return the words that a step's call is given, which may be changed between runs."""
         row = self._first_rows[step]
-        return self._arguments[self._first_words[row] : self._first_words[row + 1]].data
+        return self._arguments[self._first_words[row] : self._first_words[row + 1]]
 
     def end_threads(self) -> None:
         """End the threads that `run` started."""
@@ -89,10 +90,8 @@ class Loop:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    spec = find_spec(f"{__name__}._loop")
-    if spec is None or spec.origin is None:
+    if not (library := built_library(f"{__name__}._loop")):
         return None
-    library = ctypes.CDLL(spec.origin)
     pool, status = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_uint32)
     library.qc_run.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 3, pool, status]
     library.qc_run.restype = ctypes.c_int64

@@ -27,8 +27,18 @@ struct step {
     int64_t shared;  // Whether it is worth several threads.
 };
 
-#if defined(__x86_64__) && defined(__linux__)
+#if defined(__x86_64__)
 #include <cpuid.h>
+
+static int has_avx_vnni(void) {
+    unsigned a, b, c, d;
+    __cpuid_count(7, 0, a, b, c, d);
+    if (a) __cpuid_count(7, 1, a, b, c, d);
+    return a >> 4 & 1;
+}
+#endif
+
+#if defined(__x86_64__) && defined(__linux__)
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -44,16 +54,18 @@ static int may_use_amx(void) {
 #define may_use_amx() 0
 #endif
 
-// 1 for portable C, 2 for AVX2, 3 for AVX-512, 4 for that with VNNI, 5 with AMX too.
-int qc_instruction_level(void) {
+// A bit for each that the host can run.
+int qc_instruction_sets(void) {
+    enum { NUMPY = 1, PORTABLE = 2, AVX2 = 4, AVX_VNNI = 8, AVX512 = 16, VNNI = 32, AMX = 64 };
+    int sets = NUMPY | PORTABLE;
 #if defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
-    if (HAS("avx2") && HAS("fma") && HAS("bmi2")) {  // Every such processor has F16C.
-        if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return 2;
-        return HAS("avx512vnni") ? 4 + may_use_amx() : 3;
-    }
+    if (!(HAS("avx2") && HAS("fma") && HAS("bmi2"))) return sets; // Every such processor has F16C.
+    sets |= AVX2 | AVX_VNNI * has_avx_vnni();
+    if (!(HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))) return sets;
+    sets |= AVX512 | (HAS("avx512vnni") ? VNNI | AMX * may_use_amx() : 0);
 #endif
-    return 1;
+    return sets;
 }
 
 // A transfer is a native call like any other: runs of bytes, along `rank` axes, fastest first.
@@ -214,4 +226,28 @@ int64_t qc_run(const struct step *steps, int64_t start, int64_t stop, int64_t th
         if ((steps[at - 1].shared || at % 16 == 0) && now_ns() > deadline) break;
     }
     return at;
+}
+
+// A program with no step of Python's, whose edges only transfers touch. `edges.py` fills it in.
+struct program {
+    const struct step *steps;
+    int64_t step_count, useful_threads;
+    const struct end {
+        uint8_t **address; // Among a transfer's arguments.
+        int64_t edge, offset;
+    } *ends;
+    int64_t end_count;
+};
+
+// Runs it all on the caller's memory, for a caller in C.
+uint32_t qc_run_at(const struct program *program, uint8_t *const *edges, int64_t threads) {
+    for (const struct end *end = program->ends; end < program->ends + program->end_count; end++)
+        *end->address = edges[end->edge] + end->offset;
+    struct pool *pool = NULL;
+    uint32_t status = 0;
+    threads = MIN(threads, program->useful_threads);
+    for (int64_t at = 0; at < program->step_count && !status;)
+        at = qc_run(program->steps, at, program->step_count, threads, &pool, &status);
+    if (pool) qc_end_pool(&pool);
+    return status;
 }

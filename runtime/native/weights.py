@@ -3,11 +3,11 @@
 import ctypes
 from collections.abc import Callable
 from functools import cache
-from importlib.util import find_spec
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from qcompiler.host import built_library
 from qcompiler.qhpi import Array
 
 
@@ -25,10 +25,9 @@ def converted(values: Array, dtype: DTypeLike) -> Array:
 
 @cache
 def _round_to_halves() -> Callable[[int, int, int], int] | None:
-    spec = find_spec(f"{__package__}._weights")
-    if spec is None or spec.origin is None:
+    if not (library := built_library(f"{__package__}._weights")):
         return None
-    function = ctypes.CDLL(spec.origin).qc_round_to_halves
+    function = library.qc_round_to_halves
     function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
     function.restype = ctypes.c_size_t
     return function

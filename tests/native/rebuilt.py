@@ -4,8 +4,7 @@ import os
 from importlib.util import spec_from_file_location
 from pathlib import Path
 
-import qcompiler.ops.native
-import qcompiler.runtime.native
+import qcompiler.host
 
 
 def _find_spec(name):
@@ -13,4 +12,4 @@ def _find_spec(name):
     return spec_from_file_location(name, path)
 
 
-qcompiler.ops.native.find_spec = qcompiler.runtime.native.find_spec = _find_spec
+qcompiler.host.find_spec = _find_spec

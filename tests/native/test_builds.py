@@ -12,9 +12,9 @@ import pytest
 from qcompiler.runtime.executor import instruction_sets
 
 ROOT = Path(__file__).parents[2]
-SOURCES = [*ROOT.glob("qcompiler/ops/native/*.c"), ROOT / "runtime/native/loop.c"]
+SOURCES = [*ROOT.glob("qcompiler/**/native/*.c"), *ROOT.glob("runtime/**/native/*.c")]
 FLAGS = ["-shared", "-fPIC", "-O1", "-std=gnu11", "-ffp-contract=off", "-fwrapv", "-pthread"]
-SUITES = ["tests/ops", "tests/passes/lowering", "tests/runtime/test_executor.py"]
+SUITES = ["tests/ops", "tests/passes/lowering", "tests/runtime/test_executor.py", "tests/running"]
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")]
 
@@ -46,7 +46,7 @@ def test_vnni_kernels_under_emulation(tmp_path):
     if instruction_sets()[0] != "avx512":
         pytest.skip("is for a host that has AVX-512 without VNNI")
     build(tmp_path, ["-include", Path(__file__).with_name("emulated_vnni.h")])
-    best = "import tests.native.rebuilt as r; print(r.qcompiler.runtime.native.instruction_sets())"
+    best = "import tests.native.rebuilt, qcompiler.runtime.native as n; print(n.instruction_sets())"
     assert "avx512vnni" in python(tmp_path, "-c", best)
     run_suites(tmp_path)
 

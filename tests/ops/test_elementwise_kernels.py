@@ -128,6 +128,25 @@ def test_other_functions_of_two_operands(name, element):
     assert_equals_twin(f"q::QNN_{name}", result, [*inputs, clamp_for(element)])
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("function", functions.COMPARISONS, ids=lambda function: function.name)
+def test_comparisons_of_wide_integers(function, dtype):
+    limits = np.iinfo(dtype)
+    values = np.array([limits.min, -1, 0, 1, limits.max - 1, limits.max], dtype)
+    operands = [holding(np.tile(values, 7)), holding(values[:, None])]
+    assert_equals_twin(function.op, blank(U8, (1, 1, 6, 42)), operands)
+
+
+@pytest.mark.parametrize("clamp", [(-np.inf, np.inf), (-9, 11)])
+@pytest.mark.parametrize("op", ["q::QNN_Add", "q::QNN_Subtract", "q::QNN_Multiply"])
+def test_arithmetic_on_halves_of_every_exponent(op, clamp):
+    a, b = np.random.default_rng(0).integers(1 << 16, size=(2, 9000), dtype="u2").view("f2")
+    operands = [blank(F16, (1, 1, 1, 9000)) for _ in "ab"]
+    for operand, values in zip(operands, (a, b), strict=True):
+        operand._memory[FENCE:-FENCE] = values.view("u1")
+    assert_equals_twin(op, blank(F16, (1, 1, 1, 9000)), [*operands, holding(np.float32(clamp))])
+
+
 def test_hard_swish_of_every_half():
     x = holding(np.arange(1 << 16, dtype=np.uint16).view(np.float16))
     assert_equals_twin("q::QNN_HardSwish", blank(F16, x.shape), [x])

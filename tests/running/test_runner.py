@@ -9,6 +9,7 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.runtime.blob import Blob, blob_chunks
+from qcompiler.runtime.executor import Executor, instruction_sets
 from tests.support.mixed import QUANTIZED, accumulator, dense, sandwich
 from tests.support.models import ModelBuilder
 from tests.support.oracle import random_inputs, reference_calls, reference_outputs
@@ -32,6 +33,23 @@ def test_later_runs_in_litert_s_own_memory_follow_their_inputs():
         inputs = random_inputs(sandwich(), seed)
         outputs = context.run(inputs, checked=seed == 2)
         np.testing.assert_equal(outputs, reference_outputs(sandwich(), inputs))
+
+
+@pytest.mark.skipif(instruction_sets() == ["numpy"], reason="the C loop is not built")
+def test_litert_runs_short_partitions_itself_and_python_words_their_failures(monkeypatch):
+    m = ModelBuilder()
+    x, index = m.input((1, 8), **QUANTIZED), m.input((1,), "int32")
+    y = m.op("NEG", [m.op("NEG", [index], m.tensor((1,), "int32"))], m.tensor((1,), "int32"))
+    model = m.build(m.op("GATHER", [dense(m, x, 4), y], m.tensor((1, 1), **QUANTIZED), axis=1))
+    context = reloaded(model, skip_ops=["NEG"], runtime="qnn")
+    calls = [[random_inputs(model, at)[0], np.int32([at])] for at in range(4)]
+    expected = [reference_outputs(model, inputs) for inputs in calls]
+    context.run(calls[0])
+    with pytest.raises(qc.ExecutionError, match=r"Gather.*index \[9\] is outside"):
+        context.run([calls[0][0], np.int32([9])])
+    context.run(calls[0])
+    monkeypatch.setattr(Executor, "_guarded", None)
+    np.testing.assert_equal([context.run(inputs) for inputs in calls], expected)
 
 
 def test_unknown_cpu_kernels_are_refused():

@@ -116,6 +116,7 @@ def _bind(
         *(table.address, table.shape[2], bits, rounding),
         *(x.quant.zero_offset, result.quant.zero_offset, *stored_bounds(clamp)),
         *(scales[0].address if scales else 0, blocks),
+        *handle.next_load,
     )
 
 

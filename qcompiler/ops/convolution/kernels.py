@@ -171,6 +171,7 @@ def _bind(
         *(_depth(weights, settings), numbers[2] if numbers[2:] else 0),
         *(table.address, table.shape[2], *numbers[:2]),
         *(source.quant.zero_offset, result.quant.zero_offset, *stored_bounds(clamp)),
+        *handle.next_load,
     )
 
 

@@ -43,7 +43,7 @@ def _of_function(function: Function) -> Elementwise:
                 if function.arity == 1
                 else None
             )
-        call = None
+        call = binding.bind_comparison(handle, function, result, inputs)
         for clamp in inputs[2:]:
             link = programs.Link(function, result.quant, tuple(clamp.read().ravel().tolist()))
             call = binding.bind_links(handle, result, inputs[:2], [link])

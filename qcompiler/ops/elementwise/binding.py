@@ -46,6 +46,7 @@ class _Kind(IntEnum):
     HARD_SWISH = 17
     INTEGERS = 18
     INTEGERS_TO_FLOATS = 19
+    COMPARE = 20
 
 
 # In the order of their kinds, from FLOAT_ADD on.
@@ -162,6 +163,18 @@ def _reblock(handle: RuntimeHandle, result: Tensor, x: Tensor, detail: Array) ->
     return native_call(handle, "elementwise", "reblock", *image(x), *result_image(result), detail)
 
 
+def bind_comparison(
+    handle: RuntimeHandle, function: functions.Function, result: Tensor, inputs: Sequence[Tensor]
+) -> NativeCall | None:
+    """Bind a test of two integers, such as makes an attention mask."""
+    is_test = function in functions.COMPARISONS and result.type.size == 1
+    are_integers = {t.type for t in inputs} in ({ElementType.INT32}, {ElementType.INT64})
+    if not (is_test and function.plain and are_integers):
+        return None
+    outcomes = function.plain(np.arange(3), np.ones(3)) @ [1, 2, 4]
+    return _call(handle, result, inputs, _packed(_Instruction(_Kind.COMPARE, bits=int(outcomes))))
+
+
 def bind_pairs(
     handle: RuntimeHandle, evaluate: Evaluation, result: Tensor, inputs: Sequence[Tensor]
 ) -> NativeCall | None:
@@ -193,7 +206,7 @@ def _shared_table(
     parameters: Sequence[tuple[ElementType, bytes]],
 ) -> Array:
     patterns = [np.arange(256**t.size, dtype=f"u{t.size}").view(t.dtype) for t, _ in variables]
-    grids = np.meshgrid(*patterns, indexing="ij", sparse=True)
+    grids = np.meshgrid(*patterns, indexing="xy", sparse=True)
     operands = [Operand(grid, quant) for grid, (_, quant) in zip(grids, variables, strict=True)]
     operands += [Operand(np.frombuffer(data, element.dtype)) for element, data in parameters]
     table = evaluate(result, operands)

@@ -201,6 +201,14 @@ DEQUANTIZE = Function("QNN_Dequantize", None, lambda _, x: x.real)
 HARD_SWISH = Function(
     "QNN_HardSwish", _hard_swish, _by_width(quantized.hard_swish, sampled(_hard_swish))
 )
+COMPARISONS = (
+    _test("Equal", np.equal),
+    _test("NotEqual", np.not_equal),
+    _test("Less", np.less),
+    _test("LessEqual", np.less_equal),
+    _test("Greater", np.greater),
+    _test("GreaterEqual", np.greater_equal),
+)
 
 # Blobs hold positions in this list, so it only grows at its end.
 FUNCTIONS = (
@@ -209,12 +217,7 @@ FUNCTIONS = (
     _binary("Power", _power, None, is_slow=True),
     _binary("FloorDivide", _floor_divide, None, is_slow=True),
     _binary("FloorMod", np.mod, None, is_slow=True),
-    _test("Equal", np.equal),
-    _test("NotEqual", np.not_equal),
-    _test("Less", np.less),
-    _test("LessEqual", np.less_equal),
-    _test("Greater", np.greater),
-    _test("GreaterEqual", np.greater_equal),
+    *COMPARISONS,
     Function("QNN_And", None, _on_stored(np.logical_and), arity=2),
     Function("QNN_Or", None, _on_stored(np.logical_or), arity=2),
     Function("QNN_Not", None, _on_stored(np.logical_not)),

@@ -3,13 +3,13 @@
 import ctypes
 import struct
 from functools import cache
-from importlib.util import find_spec
 
 import numpy as np
 
+from qcompiler.host import built_library
 from qcompiler.qhpi import Array, NativeCall, RuntimeHandle
 
-_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avx2", "portable")
+_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avxvnni", "avx2", "portable")
 
 
 def native_call(
@@ -40,10 +40,10 @@ def _layout(kinds: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
 @cache
 def _address(library: str, function: str, instruction_set: str) -> int | None:
     """Find the best of `function_avx512`, `function_avx2` and so on that the host may run."""
-    spec = find_spec(f"{__name__}._{library}")
-    if instruction_set not in _BEST_FIRST or spec is None or spec.origin is None:
+    loaded = built_library(f"{__name__}._{library}")
+    if instruction_set not in _BEST_FIRST or not loaded:
         return None
-    loaded = ctypes.CDLL(spec.origin)
+    # An AVX-512 host may lack AVX-VNNI, so a kernel that has the one has the other too.
     names = (f"{function}_{name}" for name in _BEST_FIRST[_BEST_FIRST.index(instruction_set) :])
     found = next(getattr(loaded, name) for name in names if hasattr(loaded, name))
     return ctypes.cast(found, ctypes.c_void_p).value

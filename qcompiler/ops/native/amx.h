@@ -90,9 +90,9 @@ AVX512 INLINE void split_weights(const uint8_t *from, int64_t steps, int are_hal
 
 // Tiles 0 to 3 hold the sums of two tiles of pixels, 4 and 5, by two of weights, 6 and 7.
 INLINE void multiply_tiles(const struct tiling *t, struct product *p, const struct chunk *chunks,
-                           int64_t count, int accumulates, enum arithmetic kind) {
+                           int64_t count, int accumulates, int64_t pace, enum arithmetic kind) {
     int is_wide = p->lanes > TILE;
-    int64_t stride = t->stride, lines = lines_ahead(p, count * ((t->count + 1) / 2));
+    int64_t stride = t->stride, lines = lines_of(p->ahead_bytes, count * ((t->count + 1) / 2));
     for (int64_t n = 0; n < t->count; n += 2) {
         int is_tall = n + 1 < t->count;
         int32_t *upper = p->sums[n * TILE].ints, *lower = upper + TILE * LANES;
@@ -114,6 +114,7 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
                 if (is_tall && is_wide) ADD_PRODUCTS(3, 5, 7);
             }
             fetch_ahead(&p->ahead, lines);
+            fetch_ahead(&p->next.source, pace);
         }
         STORE_SUMS(0, upper);
         if (is_tall) STORE_SUMS(2, lower);
@@ -125,6 +126,8 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
 // As `multiply`, but a panel may hold halves. `spare` has room for CHUNKS_AT_ONCE chunks' weights.
 AVX512 static inline void multiply_amx(const struct tiling *t, struct product *p, words *spare,
                                        int are_halves, enum arithmetic kind) {
+    int64_t turns = (p->steps + TILE - 1) / TILE * ((t->count + 1) / 2);
+    int64_t pace = MIN(lines_of(p->next.bytes, turns), MOST_AT_ONCE);
     for (int64_t step = 0; step < p->steps;) {
         struct chunk chunks[CHUNKS_AT_ONCE];
         int accumulates = p->accumulates || step;
@@ -143,7 +146,7 @@ AVX512 static inline void multiply_amx(const struct tiling *t, struct product *p
                     ((__m512i *)own)[at] =
                         _mm512_maskz_loadu_epi32(-(at < 2 * steps), from + 64 * at);
         }
-        multiply_tiles(t, p, chunks, count, accumulates, kind);
+        multiply_tiles(t, p, chunks, count, accumulates, pace, kind);
     }
 }
 

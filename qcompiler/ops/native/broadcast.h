@@ -37,7 +37,7 @@ struct cursor {
         const uint8_t *source;
         int64_t rows, columns;
     } held[1 + MOST_OPERANDS];
-    _Alignas(64) uint8_t gathered[MOST_OPERANDS][LONGEST_RUN * sizeof(float)];
+    _Alignas(64) uint8_t gathered[MOST_OPERANDS][LONGEST_RUN * sizeof(int64_t)];
 };
 
 INLINE void begin_walk(const struct walk *walk, struct cursor *cursor) {
@@ -48,7 +48,7 @@ INLINE void begin_walk(const struct walk *walk, struct cursor *cursor) {
 }
 
 INLINE void repeat(uint8_t *restrict to, const uint8_t *from, int64_t count, int size) {
-    uint32_t value = 0;
+    uint64_t value = 0;
     memcpy(&value, from, size);
     for (int64_t at = 0; at < count; at++) memcpy(to + at * size, &value, size);
 }
@@ -65,7 +65,8 @@ INLINE void gather_run(uint8_t *to, const uint8_t *from, const struct route *rou
         if (route->strides[RANK - 1]) memcpy(to, from, length * size);
         else if (size == 1) memset(to, *from, length);
         else if (size == 2) repeat(to, from, length, 2);
-        else repeat(to, from, length, 4);
+        else if (size == 4) repeat(to, from, length, 4);
+        else repeat(to, from, length, 8);
         to += length * size, count -= length;
         from -= index[RANK - 1] * route->strides[RANK - 1], index[RANK - 1] = 0;
         for (int dim = RANK - 2; dim >= 0; dim--) {

@@ -31,6 +31,8 @@ struct plan {
     int64_t *offsets, *sources;
     words *panel, *sums;
     wide_sums *totals;
+    struct load next; // What is left of this thread's share of the next load.
+    float next_rate;  // Its bytes for each step of each pixel.
     enum method method;
     void *workings; // A `struct winograd`, or the weights of AMX's chunks.
     ON_AMX(struct tiling tiling;)
@@ -164,7 +166,8 @@ INLINE void stage_float_run(struct row row, int64_t x, int64_t count, float *sta
     int64_t group = (depth - 1) / LANES;
     row.lanes = LANES, row.is_flat = 0;
     for (row.blocks += group; group >= 0; group--, row.blocks--)
-        load_float_run(&row, x, x + count, staged + group * LANES, pitch, FLOAT16, set);
+        load_float_run(&row, x, x + count, staged + group * LANES, pitch, depth - group * LANES,
+                       FLOAT16, set);
     // A short last group's weights are zeros, but a NaN times zero is still a NaN.
     for (int64_t n = 0; rest && n < count; n++) memset(staged + n * pitch + depth, 0, rest);
 }
@@ -197,7 +200,7 @@ INLINE void stage(const struct convolution *c, struct plan *p, struct patch patc
             }
             if (activations != OF_SHORTS && !input.is_flat) {
                 int64_t most = p->columns.is_apart ? 1 : MIN(columns - at, input.width - x);
-                int64_t count = run_end(&start, x, x + most) - x;
+                int64_t count = activations == OF_BYTES ? run_end(&start, x, x + most) - x : most;
                 if (activations == OF_BYTES)
                     stage_run(start, x, count, to, pitch, depth, rest, zero, kind, set);
                 else
@@ -226,31 +229,34 @@ INLINE void stage(const struct convolution *c, struct plan *p, struct patch patc
 
 #if defined(__x86_64__)
 // What QUADS add to each pixel's sums by leaving the zero point on the weights.
-AVX512 static inline void find_pixel_excess(const struct convolution *c, struct plan *p,
-                                            int64_t count, int32_t weight_zero) {
-    int64_t bytes = 4 * p->tap_steps;
+AVX2 static inline void find_pixel_excess(const struct convolution *c, struct plan *p,
+                                          int64_t count, int32_t weight_zero) {
+    int64_t whole = (p->tap_steps - 1) / 8 * 32;
+    __m256i last = (__m256i)((ints8){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(p->tap_steps - whole / 4));
     for (int64_t n = 0; n < count; n++) {
-        __m512i total = _mm512_setzero_si512();
-        for (int64_t step = 0; step < p->steps; step += p->tap_steps)
-            for (int64_t at = 0; at < bytes; at += 64) {
-                __m512i some = _mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, MIN(bytes - at, 64)),
-                                                       p->pixels[n] + p->offsets[step] + at);
-                total = _mm512_add_epi64(total, _mm512_sad_epu8(some, _mm512_setzero_si512()));
-            }
-        int64_t centred = _mm512_reduce_add_epi64(total) - 4 * p->steps * c->input_zero;
+        __m256i none = {0}, total = none;
+        for (int64_t step = 0; step < p->steps; step += p->tap_steps) {
+            const uint8_t *tap = p->pixels[n] + p->offsets[step];
+            for (int64_t at = 0; at < whole; at += 32)
+                total += _mm256_sad_epu8(_mm256_loadu_si256((const void *)(tap + at)), none);
+            total += _mm256_sad_epu8(_mm256_loadu_si256((const void *)(tap + whole)) & last, none);
+        }
+        int64_t centred = total[0] + total[1] + total[2] + total[3] - 4 * p->steps * c->input_zero;
         p->pixel_excess[n] = centred * weight_zero;
     }
 }
 #endif
 
 INLINE const uint8_t *panel_of(const struct convolution *c, const uint8_t *weights, int64_t steps,
-                               words *panel, words *excess, int byte, enum arithmetic kind,
-                               enum set set) {
-    ON_X86(if (kind == QUADS) return quad_panel(c, weights, steps, panel, excess);)
+                               words *panel, words *excess, const uint8_t *next, int byte,
+                               enum arithmetic kind, enum set set) {
+    ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2)
+                    return quad_panel_avxvnni(c, weights, steps, panel, excess);)
+    ON_X86(if (kind == QUADS) return quad_panel_vnni(c, weights, steps, panel, excess);)
     if (c->bits) return weights;
     if (kind == PAIRS && c->weight_type == INT16) split_pairs(weights, steps, panel, byte);
     else if (kind == PAIRS) widen_quads(c, weights, steps, panel, set);
-    else if (c->weight_type == FLOAT16) widen_halves(weights, steps, panel, set);
+    else if (c->weight_type == FLOAT16) widen_halves(weights, steps, panel, next, set);
     else return weights;
     return (const uint8_t *)panel;
 }
@@ -277,6 +283,12 @@ INLINE void tile_patch(const struct convolution *c, struct plan *p, struct patch
 }
 #endif
 
+INLINE struct load take_load(struct plan *p, int64_t work) {
+    struct load taken = {p->next.source, p->next_rate * work};
+    p->next.source += taken.bytes;
+    return taken;
+}
+
 INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch patch, int by_amx,
                        int has_pixel_excess, enum activations activations, enum arithmetic kind,
                        enum set set) {
@@ -295,17 +307,21 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
     if (activations == OF_SHORTS) memset(totals, 0, count * sizeof *totals);
     int by_winograd = has_winograd(activations, kind) && p->method == BY_WINOGRAD;
     if (by_winograd)
-        winograd_sums(c, p->workings, patch, weights, p->tap_steps, lanes, sums, kind, set);
+        winograd_sums(c, p->workings, patch, weights, p->tap_steps, lanes, sums,
+                      take_load(p, count * p->steps), kind, set);
     for (int64_t step = 0; !by_winograd && step < p->steps; step += PANEL_STEPS) {
         product.offsets = p->offsets + step;
         product.steps = MIN(p->steps - step, PANEL_STEPS);
+        product.next = take_load(p, count * product.steps);
         product.accumulates = step && activations != OF_SHORTS;
         for (int byte = 0; byte <= (activations == OF_SHORTS && c->weight_type == INT16); byte++) {
             const uint8_t *from = c->bits ? (uint8_t *)p->panel : weights + step * step_bytes;
             if (c->bits) widen_narrow(c, matrix, step, product.steps, p->tap_steps, p->panel, kind);
             int keeps_halves = by_amx && c->weight_type == FLOAT16;
+            // With few pixels, it is the panel that takes the time.
+            const uint8_t *next = count < 6 && product.next.bytes ? product.next.source : NULL;
             product.panel = keeps_halves ? from
-                : panel_of(c, from, product.steps, p->panel, &excess, byte, kind, set);
+                : panel_of(c, from, product.steps, p->panel, &excess, next, byte, kind, set);
             product.ahead_bytes = c->bits ? 0 : product.steps * step_bytes;
             product.ahead = from + product.ahead_bytes;
             ON_AMX(if (by_amx) multiply_amx(&p->tiling, &product, p->workings, keeps_halves, kind);)
@@ -339,6 +355,9 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
     int64_t across = pieces_of(c->output.width, p.width);
     int64_t down = pieces_of(c->output.height, p.height);
     int64_t item = share_start(items, part, parts), end = share_start(items, part + 1, parts);
+    int64_t pixels = c->output.batches * c->output.height * c->output.width;
+    p.next.source = c->next.source + share_start(c->next.bytes, part, parts);
+    p.next_rate = (float)c->next.bytes / (pixels * groups * p.steps);
     while (item < end) {
         int64_t place = item / groups, top = place / across % down * p.height;
         int64_t left = place % across * p.width;
@@ -387,6 +406,7 @@ CONVOLUTION(convolve_rounded, OF_FLOATS, ROUNDED_FLOATS)
         return name##_either(arguments, part, parts, 1);                                        \
     })
 
+ON_AVX_VNNI(CONVOLUTION_FOR(convolve_bytes, avxvnni, AVX2 FLATTEN, SET_AVX2, OF_BYTES, QUADS))
 CONVOLUTION_FOR(convolve_bytes, avx512, AVX512 FLATTEN, SET_AVX512, OF_BYTES, PAIRS)
 CONVOLUTION_FOR(convolve_shorts, avx512, AVX512 FLATTEN, SET_AVX512, OF_SHORTS, PAIRS)
 CONVOLUTION_FOR(convolve_shorts, avx512vnni, AVX512 FLATTEN, SET_VNNI, OF_SHORTS, PAIRS)

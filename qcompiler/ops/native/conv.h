@@ -20,6 +20,7 @@ struct convolution {
     const uint8_t *table; // A scaling table, or a float's bias and any scales.
     int64_t table_rows, form, rounding, input_zero, output_zero;
     double low, high;
+    struct load next;
 };
 
 #define MOST_PIXELS 256 // In a patch.

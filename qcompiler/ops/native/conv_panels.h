@@ -5,24 +5,30 @@
 
 #if defined(__x86_64__)
 // VNNI takes signed bytes as they are. `zero_sums` gathers what the input's zero point adds.
-AVX512 static inline const uint8_t *quad_panel(const struct convolution *c, const uint8_t *from,
-                                               int64_t steps, words *panel, words *zero_sums) {
-    int is_unsigned = c->weight_type == UINT8;
-    if (!is_unsigned && !(uint8_t)c->input_zero) return from; // As after every RELU.
-    ints16 zero = (ints16)_mm512_set1_epi8(c->input_zero);
-    __m512i flip = _mm512_set1_epi8(-128 * is_unsigned);
-    __m512i *total = (__m512i *)zero_sums, low = total[0], high = total[1];
-    for (int64_t step = 0; step < steps; step++) {
-        __m512i a = _mm512_xor_si512(_mm512_loadu_si512(from + 128 * step), flip);
-        __m512i b = _mm512_xor_si512(_mm512_loadu_si512(from + 128 * step + 64), flip);
-        if (is_unsigned) ((__m512i *)&panel[step])[0] = a, ((__m512i *)&panel[step])[1] = b;
-        // From zero, so that no step waits for the product before it.
-        low = _mm512_add_epi32(low, (__m512i)add_quads_vnni((ints16){0}, zero, (ints16)a));
-        high = _mm512_add_epi32(high, (__m512i)add_quads_vnni((ints16){0}, zero, (ints16)b));
+#define QUAD_PANEL(set, target, vector)                                                            \
+    target static inline const uint8_t *quad_panel_##set(const struct convolution *c,              \
+                                                         const uint8_t *from, int64_t steps,       \
+                                                         words *panel, words *zero_sums) {         \
+        enum { ROW = sizeof(words) / sizeof(vector) };                                             \
+        typedef vector __attribute__((may_alias, aligned(1))) stored;                              \
+        int is_unsigned = c->weight_type == UINT8;                                                 \
+        if (!is_unsigned && !(uint8_t)c->input_zero) return from; /* As after every RELU. */       \
+        vector none = {0}, zero = none + (int32_t)((uint8_t)c->input_zero * 0x01010101u);          \
+        vector flip = none + (int32_t)(is_unsigned * 0x80808080u), totals[ROW];                    \
+        UNROLLED for (int v = 0; v < ROW; v++) totals[v] = ((stored *)zero_sums)[v];               \
+        for (int64_t step = 0; step < steps; step++)                                               \
+            UNROLLED for (int v = 0; v < ROW; v++) {                                               \
+                vector bytes = ((const stored *)from)[step * ROW + v] ^ flip;                      \
+                if (is_unsigned) ((stored *)&panel[step])[v] = bytes;                              \
+                /* From zero, so that no step waits for the product before it. */                  \
+                totals[v] += add_quads_##set(none, zero, bytes);                                   \
+            }                                                                                      \
+        UNROLLED for (int v = 0; v < ROW; v++) ((stored *)zero_sums)[v] = totals[v];               \
+        return is_unsigned ? (const uint8_t *)panel : from;                                        \
     }
-    total[0] = low, total[1] = high;
-    return is_unsigned ? (const uint8_t *)panel : from;
-}
+
+QUAD_PANEL(vnni, AVX512, ints16)
+ON_AVX_VNNI(QUAD_PANEL(avxvnni, AVX2, ints8))
 
 AVX2 static inline void widen_quads_avx2(const uint8_t *from, int64_t steps, words *panel,
                                          int flip, int zero) {
@@ -42,9 +48,11 @@ AVX2 static inline void widen_quads_avx2(const uint8_t *from, int64_t steps, wor
 }
 
 // The host's own conversion. Returns 0 if that was wrong for any half.
-AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, words *panel) {
+AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, words *panel,
+                                           const uint8_t *next) {
     __m256i top = _mm256_set1_epi16(TOP_EXPONENT), highest = {0};
     for (int64_t step = 0; step < steps; step++, from += 2 * LANES) {
+        if (next) fetch_ahead(&next, 1);
         UNROLLED for (int v = 0; v < 4; v++)
             ((__m256 *)&panel[step])[v] = _mm256_cvtph_ps(_mm_loadu_si128((void *)(from + 16 * v)));
         UNROLLED for (int v = 0; v < 2; v++)
@@ -82,10 +90,12 @@ INLINE void split_pairs(const uint8_t *restrict from, int64_t steps, words *rest
     }
 }
 
+// It fetches as many bytes from `next`, unless that is NULL.
 INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *restrict panel,
-                         enum set set) {
-    ON_X86(if (set == SET_AVX2 && widen_ordinary_avx2(from, steps, panel)) return;)
+                         const uint8_t *next, enum set set) {
+    ON_X86(if (set == SET_AVX2 && widen_ordinary_avx2(from, steps, panel, next)) return;)
     for (int64_t step = 0; step < steps; step++) {
+        if (next) fetch_ahead(&next, 1);
         const uint16_t *halves = (const uint16_t *)from + step * LANES;
         ON_X86(if (set >= SET_AVX512) widen_halves_avx512(panel[step].floats, halves);)
         ON_X86(if (set == SET_AVX2) widen_halves_avx2(panel[step].floats, halves);)

@@ -167,29 +167,6 @@ INLINE void finish_shorts(const struct convolution *c, struct patch patch, wide_
                store_ints(&row, x, scaled.ints, INT16, set));
 }
 
-#if defined(__x86_64__)
-// Adds the bias to pairs of pixels in blocks, clamps and stores them. Returns the next `x`.
-AVX2 static inline int64_t finish_pairs_avx2(struct row row, int64_t x, int64_t end,
-                                             const words *sums, const words *bias, int lanes,
-                                             float low, float high) {
-    __m256 lows = _mm256_set1_ps(low), highs = _mm256_set1_ps(high);
-    __m256i together = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15));
-    for (; begins_pair(&row, x, end, FLOAT16, SET_AVX2); x += 2, sums += 2) {
-        uint8_t *pair = pixel_at(&row, x);
-        UNROLLED for (int v = 0; v < 4; v++) {
-            __m256 add = ((const __m256 *)bias)[v];
-#define RESULTS(n) _mm256_min_ps(highs, _mm256_max_ps(lows, ((const __m256 *)&sums[n])[v] + add))
-            __m256i halves = 8 * v < lanes ? round_avx2(RESULTS(0), RESULTS(1)) : (__m256i){0};
-#undef RESULTS
-            halves = _mm256_shuffle_epi8(_mm256_permute4x64_epi64(halves, 0xD8), together);
-            _mm256_storeu_si256((__m256i *)pair + v, halves);
-        }
-    }
-    return x;
-}
-#endif
-
 INLINE void finish_floats(const struct convolution *c, struct patch patch, int lanes, words *sums,
                           enum set set) {
     words other;
@@ -197,23 +174,17 @@ INLINE void finish_floats(const struct convolution *c, struct patch patch, int l
         EACH_PIXEL(&c->partial, patch, load_floats(&row, x, other.floats, FLOAT32, set);
                    EACH_LANE sums[n].floats[lane] += other.floats[lane]);
     int is_last = c->output.type == c->input.type;
-    float low = c->low, high = c->high;
-    if (is_last) load_some(other.floats, c->table + patch.group * sizeof(words), lanes, 4, set);
+    struct epilogue epilogue = {.low = is_last ? c->low : -INFINITY, .high = is_last ? c->high : INFINITY};
+    if (is_last) load_some(epilogue.bias, c->table + patch.group * sizeof(words), lanes, 4, set);
     if (is_last && c->bits) {
-        words scales;
-        const float *all = (const float *)c->table + c->output.channels;
-        load_some(scales.floats, all + patch.group * LANES, lanes, 4, set);
+        const float *scales = (const float *)c->table + c->output.channels;
+        load_some(other.floats, scales + patch.group * LANES, lanes, 4, set);
         for (int64_t n = 0; n < patch.height * patch.width; n++)
-            EACH_LANE sums[n].floats[lane] *= scales.floats[lane];
+            EACH_LANE sums[n].floats[lane] *= other.floats[lane];
     }
     for (int64_t y = 0; y < patch.height; y++, sums += patch.width) {
         struct row row = row_of(&c->output, patch.batch, patch.top + y, patch.group);
-        int64_t x = patch.left, end = x + patch.width;
-        ON_X86(if (set == SET_AVX2 && c->output.type == FLOAT16)
-                   x = finish_pairs_avx2(row, x, end, sums, &other, lanes, low, high);)
-        for (int64_t n = x - patch.left; is_last && n < patch.width; n++)
-            EACH_LANE sums[n].floats[lane] =
-                clamp_float(sums[n].floats[lane] + other.floats[lane], low, high);
-        store_float_run(&row, x, end, sums[x - patch.left].floats, c->output.type, set);
+        store_float_run(&row, patch.left, patch.left + patch.width, sums->floats, lanes, &epilogue,
+                        c->output.type, set);
     }
 }

@@ -302,7 +302,7 @@ INLINE void convolve(const struct sliding *sliding, const struct strip *strip, v
         for (; i < strip->count; i += HELD_PIXELS) {
             int64_t count = MIN(strip->count - i, HELD_PIXELS), x = strip->x + i;
             float_results(w, i * step, step, count, set);
-            store_float_run(&strip->results, x, x + count, *w->results, type, set);
+            store_float_run(&strip->results, x, x + count, *w->results, w->lanes, NULL, type, set);
         }
         return;
     }

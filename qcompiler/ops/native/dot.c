@@ -5,9 +5,6 @@
 
 #define ROWS 4 // Of the matrix, in a tile.
 #define MOST_INPUTS 4
-// A matrix is read once, from memory, which is fastest as several streams. So a tile's rows lie
-// apart, and each fetches its like in the next group.
-#define APART (LANES / ROWS)
 
 struct dot {
     struct image input, output, matrix;
@@ -16,14 +13,16 @@ struct dot {
     double low, high;
     const uint16_t *scales; // Halves, for each block of each row.
     int64_t blocks;         // Or 0.
+    struct load next;
 };
 
-// Some rows of the matrix times some of the input, over the vectors from `first` to `end`.
+// One group's rows of the matrix times some of the input, over the vectors from `first` to `end`.
 struct tile {
-    const uint8_t *rows[ROWS], *x;
-    const float *scales[ROWS]; // One for each word.
-    int64_t ahead, pitch, first, end;
-    void *sums; // ROWS for each row of the input.
+    const uint8_t *rows, *x;
+    const float *scales; // One for each word of each row.
+    int64_t count, row_pitch, scale_pitch, x_pitch, first, end;
+    int64_t ahead; // From each vector of the matrix to one that is fetched meanwhile.
+    words *sums;   // For each row of the input.
 };
 
 typedef void tile_function(const struct tile *, int inputs);
@@ -212,26 +211,20 @@ INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch,
     const uint8_t *rows = group_rows(d, p, batch, y, group * LANES, count, &pitch, set);
     if (d->blocks) spread_scales(d, p, group * LANES, count);
     int inputs = staged == 1 ? 1 : p->tiles->inputs;
-    struct tile t = {.ahead = LANES * pitch, .pitch = p->pitch};
+    words sums[MOST_INPUTS] = {0};
+    struct tile t = {rows, .scales = p->scales, count, pitch, p->steps * p->tiles->vector_bytes / 4,
+                     p->pitch, .sums = sums};
+    if (group * LANES * pitch < d->next.bytes)
+        t.ahead = d->next.source + group * LANES * pitch - rows;
     for (int64_t at = 0; at < staged; at += inputs) {
-        int32_t made[MOST_INPUTS][ROWS];
-        words sums[MOST_INPUTS];
         int64_t totals[MOST_INPUTS][LANES];
-        t.x = p->staged + at * p->pitch, t.sums = made;
-        for (int64_t first = 0; first < APART; first++) {
-            UNROLLED for (int n = 0; n < ROWS; n++) {
-                int64_t own = MIN(first + n * APART, count - 1);
-                t.rows[n] = rows + own * pitch;
-                t.scales[n] = p->scales + own * p->steps * p->tiles->vector_bytes / 4;
-            }
-            for (t.first = 0; t.first < p->steps; t.first = t.end) {
-                t.end = MIN(t.first + p->run, p->steps);
-                p->multiply(&t, inputs);
-                for (int i = 0; i < inputs; i++)
-                    UNROLLED for (int n = 0, lane = first; n < ROWS; n++, lane += APART) {
-                        if (is_float(type)) sums[i].ints[lane] = made[i][n];
-                        else totals[i][lane] = made[i][n] + (t.first ? totals[i][lane] : 0);
-                    }
+        t.x = p->staged + at * p->pitch;
+        for (t.first = 0; t.first < p->steps; t.first = t.end) {
+            t.end = MIN(t.first + p->run, p->steps);
+            p->multiply(&t, inputs);
+            for (int i = 0; !is_float(type) && i < inputs; i++) {
+                if (t.first) EACH_LANE totals[i][lane] += sums[i].ints[lane];
+                else EACH_LANE totals[i][lane] = sums[i].ints[lane];
             }
         }
         for (int i = 0; i < MIN(inputs, staged - at); i += p->halves) {

@@ -23,21 +23,28 @@ TARGET INLINE INTS SET(add)(INTS a, INTS b, int is_real) {
     return a + b;
 }
 
-TARGET INLINE void SET(tile)(const struct tile *t, int bits, int is_real, int is_scaled,
-                             int inputs) {
+TARGET INLINE void SET(tile)(const struct tile *t, int64_t top, int bits, int is_real,
+                             int is_scaled, int inputs) {
     int planes = (is_real ? 32 : 16) / bits, count = inputs * ROWS;
     INTS sums[INPUTS * ROWS];
-    UNROLLED for (int n = 0; n < count; n++) sums[n] = (INTS){0};
+    const INTS *rows[ROWS];
+    const REALS *scales[ROWS];
+    _Pragma("GCC unroll 16") for (int n = 0; n < count; n++) sums[n] = (INTS){0};
+    UNROLLED for (int row = 0; row < ROWS; row++) {
+        int64_t own = MIN(top + row, t->count - 1);
+        rows[row] = (const INTS *)(t->rows + own * t->row_pitch);
+        scales[row] = (const REALS *)(t->scales + own * t->scale_pitch);
+    }
     for (int64_t step = t->first; step < t->end; step++) {
         UNROLLED for (int row = 0; row < ROWS; row++) {
-            const INTS *at = (const INTS *)t->rows[row] + step;
+            const INTS *at = rows[row] + step;
             __builtin_prefetch((const void *)((uintptr_t)at + t->ahead), 0, 2);
             INTS packed = *(const volatile INTS *)at; // Or the compiler loads it for each plane.
             _Pragma("GCC unroll 16") for (int plane = 0; plane < planes; plane++) {
                 INTS weights = SET(plane)(packed, plane, bits, is_real);
-                if (is_scaled) weights = (INTS)((REALS)weights * ((const REALS *)t->scales[row])[step]);
+                if (is_scaled) weights = (INTS)((REALS)weights * scales[row][step]);
                 UNROLLED for (int i = 0; i < inputs; i++) {
-                    INTS x = ((const INTS *)(t->x + i * t->pitch))[step * planes + plane];
+                    INTS x = ((const INTS *)(t->x + i * t->x_pitch))[step * planes + plane];
                     if (is_real) ADD_REALS(sums[i * ROWS + row], weights, x);
                     else ADD_PAIRS(sums[i * ROWS + row], weights, x);
                 }
@@ -47,13 +54,17 @@ TARGET INLINE void SET(tile)(const struct tile *t, int bits, int is_real, int is
     UNROLLED for (int lanes = VECTOR_BYTES / 4; lanes > 1; lanes /= 2, count = (count + 1) / 2)
         UNROLLED for (int n = 0; 2 * n < count; n++)
             sums[n] = FOLD(sums[2 * n], sums[MIN(2 * n + 1, count - 1)], is_real);
-    memcpy(t->sums, sums, inputs * ROWS * 4);
+    UNROLLED for (int i = 0; i < inputs; i++)
+        memcpy(t->sums[i].ints + top, (const char *)sums + i * ROWS * 4, ROWS * 4);
 }
 
 #define TILES(name, ...)                                                                      \
     TARGET __attribute__((noinline)) static void SET(name)(const struct tile *t, int inputs) { \
-        if (inputs == 1) SET(tile)(t, __VA_ARGS__, 1);                                        \
-        else SET(tile)(t, __VA_ARGS__, INPUTS);                                               \
+        const struct tile own = *t; /* A copy, which no store can alias. */                   \
+        for (int64_t top = 0; top < own.count; top += ROWS) {                                 \
+            if (inputs == 1) SET(tile)(&own, top, __VA_ARGS__, 1);                            \
+            else SET(tile)(&own, top, __VA_ARGS__, INPUTS);                                   \
+        }                                                                                     \
     }
 TILES(int2, 2, 0, 0)
 TILES(int4, 4, 0, 0)

@@ -8,7 +8,7 @@ enum kind {
     OFFSET, LOOK_UP, LOOK_UP_PAIRS, TO_HALVES, TO_FLOATS, QUANTIZE, SUM, ESTIMATED_SUM, PRODUCT,
     FLOAT_ADD, FLOAT_SUBTRACT, FLOAT_MULTIPLY, FLOAT_DIVIDE,
     FLOAT_MAXIMUM, FLOAT_MINIMUM, FLOAT_PRELU, FLOAT_SQUARED_DIFFERENCE,
-    HARD_SWISH, INTEGERS, INTEGERS_TO_FLOATS,
+    HARD_SWISH, INTEGERS, INTEGERS_TO_FLOATS, COMPARE,
 };
 
 // Each array of three is for the two operands, then the result.
@@ -127,6 +127,8 @@ INLINE float combine(int kind, float a, float b) {
 }
 
 INLINE void float_run(struct step step, struct run run, int kind, int size, enum set set) {
+    ON_X86(if (set >= SET_AVX512 && size == 2 && kind <= FLOAT_MULTIPLY)
+               return halves_avx512(step, run, kind);)
     ON_X86(if (set != SET_PORTABLE && size == 2) return halves_avx2(step, run, kind);)
     EACH_GROUP {
         float a[LANES], b[LANES];
@@ -182,6 +184,20 @@ INLINE void convert_integers(struct run run, int from, int to, int gives_floats)
     }
 }
 
+INLINE int64_t integer_at(const uint8_t *from, int64_t at, int size) {
+    int64_t value = 0;
+    memcpy(&value, from + at * size, size);
+    return size == 4 ? (int32_t)value : value;
+}
+
+// Of signed integers. `outcomes` has a bit for each that passes: less, equal and greater.
+INLINE void compare(struct run run, uint32_t outcomes, int size) {
+    for (int64_t at = 0; at < run.length; at++) {
+        int64_t a = integer_at(run.a, at, size), b = integer_at(run.b, at, size);
+        run.to[at] = outcomes >> ((a >= b) + (a > b)) & 1;
+    }
+}
+
 INLINE void look_up(const uint8_t *table, struct run run, int from, int to) {
 #pragma GCC unroll 8
     for (int64_t at = 0; at < run.length; at++) {
@@ -211,16 +227,18 @@ INLINE void apply(struct step step, const uint8_t *table, struct run run, int fr
         for (int64_t at = 0; at < run.length; at++) run.to[at] = run.a[at] + step.zeros[2];
         return;
     case HARD_SWISH: // It has its table too.
+        ON_X86(if (set >= SET_AVX512) return halves_avx512(step, run, HARD_SWISH);)
         ON_X86(if (set != SET_PORTABLE) return hard_swish_avx2(step, run);)
         return look_up(table, run, 2, 2);
     case INTEGERS:
         return to == 8 ? convert_integers(run, 4, 8, 0) : convert_integers(run, 8, 4, 0);
     case INTEGERS_TO_FLOATS: return convert_integers(run, 4, 4, 1);
+    case COMPARE: return from == 4 ? compare(run, step.bits, 4) : compare(run, step.bits, 8);
     case LOOK_UP:
         ON_X86(if (set != SET_PORTABLE && from == 1 && to == 1) return look_up_avx2(table, run);)
         return from == 1 ? look_up_any(table, run, 1, to) : look_up_any(table, run, 2, to);
-    case LOOK_UP_PAIRS:
-        for (int64_t at = 0; at < run.length; at++) run.to[at] = table[run.a[at] << 8 | run.b[at]];
+    case LOOK_UP_PAIRS: // It is `b` that mostly broadcasts, so a run keeps to a few rows.
+        for (int64_t at = 0; at < run.length; at++) run.to[at] = table[run.b[at] << 8 | run.a[at]];
         return;
     case TO_HALVES: return recast(run, 4, 2, set);
     case TO_FLOATS: return recast(run, 2, 4, set);

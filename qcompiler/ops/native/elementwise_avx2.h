@@ -110,7 +110,7 @@ AVX2 INLINE __m256 combine_avx2(int kind, __m256 a, __m256 b) {
         return _mm256_blendv_ps(a * b, a, _mm256_cmp_ps(a, _mm256_setzero_ps(), _CMP_GE_OQ));
     case HARD_SWISH:
         b = _mm256_min_ps(_mm256_max_ps(a + 3, _mm256_setzero_ps()), _mm256_set1_ps(6));
-        return a * b / 6;
+        return a * b * (1 / 6.0f); // It rounds every half as the quotient does.
     default: return (a - b) * (a - b);
     }
 }

@@ -1,4 +1,4 @@
-// The hot steps on bytes of `elementwise.c`, in AVX-512: two groups at a time.
+// The hot steps of `elementwise.c`, in AVX-512. Those on bytes take two groups at a time.
 #pragma once
 
 #define EACH_PAIR for (int64_t at = 0; at < run.length; at += 2 * LANES)
@@ -86,4 +86,36 @@ AVX512 static inline struct run begin_avx512(struct step step, const uint8_t *ta
     else if (step.kind == LOOK_UP) look_up_avx512(table, pairs);
     else return run;
     return (struct run){run.to + done, run.a + done, run.b + done, run.length - done};
+}
+
+AVX512 INLINE __m512 result_avx512(struct step step, __m512 a, __m512 b, int kind, int is_open) {
+    if (kind == HARD_SWISH) // As `combine_avx2` has it.
+        return a * _mm512_min_ps(_mm512_max_ps(a + 3, (__m512){0}), _mm512_set1_ps(6)) * (1 / 6.0f);
+    __m512 value = kind == FLOAT_ADD ? a + b : kind == FLOAT_SUBTRACT ? a - b : a * b;
+    if (is_open) return value;
+    return _mm512_min_ps(_mm512_set1_ps(step.high), _mm512_max_ps(_mm512_set1_ps(step.low), value));
+}
+
+// As `halves_loop_avx2`. Attention masks are full of the top exponent, so each 16 decide alone.
+AVX512 INLINE void halves_loop_avx512(struct step step, struct run run, int kind, int is_open) {
+    __m256i top = _mm256_set1_epi16(TOP_EXPONENT);
+#pragma GCC unroll 2
+    for (int64_t at = 0; at < 2 * run.length; at += 32) {
+        __m256i a = LOAD_WHOLE(run.a + at), b = LOAD_WHOLE(run.b + at);
+        __m512 reals = result_avx512(step, _mm512_cvtph_ps(a), _mm512_cvtph_ps(b), kind, is_open);
+        __m256i results = _mm512_cvtps_ph(reals, 0);
+        __m256i seen = is_open ? results : _mm256_max_epu16(a & top, b & top);
+        if (!is_open) seen = _mm256_max_epu16(seen, results & top);
+        if (UNLIKELY(_mm256_testn_epi16_mask(~seen, top)))
+            results = round_top_avx512(
+                result_avx512(step, widen_top_avx512(a), widen_top_avx512(b), kind, is_open));
+        STORE(run.to + at, results);
+    }
+}
+
+AVX512 static inline void halves_avx512(struct step step, struct run run, int kind) {
+    if (kind == HARD_SWISH || (step.low == -INFINITY && step.high == INFINITY))
+        halves_loop_avx512(step, run, kind, 1);
+    else
+        halves_loop_avx512(step, run, kind, 0);
 }

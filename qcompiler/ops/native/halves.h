@@ -95,15 +95,14 @@ AVX512 INLINE void widen_avx512(__m512i all, __m256i first, __m256i second, floa
     _mm512_storeu_ps(low, a), _mm512_storeu_ps(high, b);
 }
 
-AVX512 INLINE __m512i joined_avx512(__m256i low, __m256i high, int interleaves) {
-    if (!interleaves) return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
-    return _mm512_cvtepu16_epi32(low) | _mm512_slli_epi32(_mm512_cvtepu16_epi32(high), 16);
+AVX512 INLINE __m512i joined_avx512(__m256i low, __m256i high) {
+    return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 
-AVX512 INLINE __m512i round_avx512(__m512 low, __m512 high, int interleaves) {
-    __m512i halves = joined_avx512(_mm512_cvtps_ph(low, 0), _mm512_cvtps_ph(high, 0), interleaves);
+AVX512 INLINE __m512i round_avx512(__m512 low, __m512 high) {
+    __m512i halves = joined_avx512(_mm512_cvtps_ph(low, 0), _mm512_cvtps_ph(high, 0));
     if (UNLIKELY(has_top_avx512(halves)))
-        return joined_avx512(round_top_avx512(low), round_top_avx512(high), interleaves);
+        return joined_avx512(round_top_avx512(low), round_top_avx512(high));
     return halves;
 }
 #endif

@@ -30,13 +30,41 @@ INLINE void read_line(const struct folding *f, int64_t batch, int64_t y, int64_t
     memset(to + (high - low) * pixel, f->zero, (first + count - high) * pixel);
 }
 
+typedef uint8_t __attribute__((vector_size(32), may_alias, aligned(1))) bytes32;
+
+INLINE void spread(uint8_t *to, int64_t pitch, const uint8_t *from, int64_t step, int64_t count,
+                   int bytes) {
+    _Pragma("GCC unroll 4") for (; count; count--, to += pitch, from += step) {
+        if (bytes == 32) *(bytes32 *)to = *(const bytes32 *)from;
+        else memcpy(to, from, bytes);
+    }
+}
+
+// Stores one group of channels of `width` pixels, which are `pitch` bytes apart.
+INLINE void store_line(struct row row, const uint8_t *from, int64_t pitch, int64_t width, int size) {
+    int64_t x = 0;
+    for (int64_t stop; size == 1 && !row.is_flat && x < width; x = stop) {
+        stop = run_end(&row, x, width);
+        spread(pixel_at(&row, x), LANES, from + x * pitch, pitch, stop - x, LANES);
+    }
+    for (; size == 2 && !row.is_flat && x + 1 < width; x += 2) {
+        const uint16_t *even = (const void *)(from + x * pitch), *odd = even + pitch / 2;
+        uint16_t *pair = (uint16_t *)pixel_at(&row, x);
+        _Pragma("GCC ivdep") EACH_LANE pair[2 * lane] = even[lane], pair[2 * lane + 1] = odd[lane];
+    }
+    for (; x < width; x++) {
+        if (size == 1) store_bytes(&row, x, from + x * pitch, SET_PORTABLE);
+        if (size == 2) store_words(&row, x, (const uint16_t *)(from + x * pitch), SET_PORTABLE);
+    }
+}
+
 INLINE uint32_t fold(const struct folding *arguments, uint32_t part, uint32_t parts, int size) {
     const struct folding own = *arguments, *f = &own; // A copy, which no store can alias.
     struct window_axis rows = f->rows, columns = f->columns;
     int64_t width = f->output.width, height = f->output.height, pixel = f->input.channels * size;
     int64_t reach = (width - 1) * columns.stride + (columns.kernel - 1) * columns.dilation + 1;
     int64_t runs = columns.dilation == 1 ? 1 : columns.kernel, run = columns.kernel / runs * pixel;
-    int64_t pitch = round_up(f->output.channels * size + 16, 32), step = columns.stride * pixel;
+    int64_t pitch = round_up(f->output.channels * size + 32, 32), step = columns.stride * pixel;
     if (reach > INT32_MAX) return OUT_OF_MEMORY;
     uint8_t *gathered = scratch(width * pitch + reach * pixel + 2 * SLACK);
     if (!gathered) return OUT_OF_MEMORY;
@@ -48,21 +76,17 @@ INLINE uint32_t fold(const struct folding *arguments, uint32_t part, uint32_t pa
         for (int64_t tap = 0; tap < rows.kernel; tap++) {
             int64_t source = y * rows.stride + tap * rows.dilation - rows.before;
             read_line(f, batch, source, -columns.before, reach, line, size);
-            for (int64_t index = 0; index < runs; index++)
-                for (int64_t at = 0; at < run; at += 16) {
-                    const uint8_t *from = line + index * columns.dilation * pixel + at;
-                    uint8_t *to = gathered + (tap * runs + index) * run + at;
-                    for (int64_t x = 0; x < width; x++) memcpy(to + x * pitch, from + x * step, 16);
-                }
-        }
-        for (int64_t group = 0; group < groups_of(&f->output); group++) {
-            struct row row = row_of(&f->output, batch, y, group);
-            const uint8_t *from = gathered + group * LANES * size;
-            for (int64_t x = 0; x < width; x++, from += pitch) {
-                if (size == 1) store_bytes(&row, x, from, SET_PORTABLE);
-                if (size == 2) store_words(&row, x, (const uint16_t *)from, SET_PORTABLE);
+            for (int64_t index = 0; index < runs; index++) {
+                const uint8_t *from = line + index * columns.dilation * pixel;
+                uint8_t *to = gathered + (tap * runs + index) * run;
+                if (run <= 16) spread(to, pitch, from, step, width, 16);
+                for (int64_t at = 0; run > 16 && at < run; at += 32)
+                    spread(to + at, pitch, from + at, step, width, 32);
             }
         }
+        for (int64_t group = 0; group < groups_of(&f->output); group++)
+            store_line(row_of(&f->output, batch, y, group), gathered + group * LANES * size, pitch,
+                       width, size);
     }
     return 0;
 }

@@ -1,6 +1,6 @@
 // What every kernel file shares. A kernel is
 //     uint32_t NAME_SET(const struct arguments *, uint32_t part, uint32_t parts)
-// for SET in portable (required), avx2, avx512, avx512vnni and amx.
+// for SET in portable (required), avx2, avxvnni, avx512, avx512vnni and amx.
 // Its struct has 8-byte fields only.
 #pragma once
 
@@ -18,13 +18,26 @@ INLINE int64_t share_start(int64_t count, uint32_t part, uint32_t parts) {
     return count * part / parts;
 }
 
+// As `RuntimeHandle.next_load`.
+struct load {
+    const uint8_t *source;
+    int64_t bytes;
+};
+
 #define KERNEL_FOR(name, set, target)                                                \
     target uint32_t name##_##set(const void *arguments, uint32_t part, uint32_t parts) { \
         return name(arguments, part, parts);                                         \
     }
 
 // Older compilers come with assemblers that lack the instructions.
-#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define HAS_AVX_VNNI 1
+#define ON_AVX_VNNI(...) __VA_ARGS__
+#else
+#define HAS_AVX_VNNI 0
+#define ON_AVX_VNNI(...)
+#endif
+#if HAS_AVX_VNNI && defined(__linux__)
 #define HAS_AMX 1
 #define ON_AMX(...) __VA_ARGS__
 #else

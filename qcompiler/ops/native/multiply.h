@@ -24,11 +24,13 @@ struct product {
     int64_t has_fours;    // Whether each four steps take neighbouring words.
     const uint8_t *ahead; // Weights that are wanted next, to be fetched meanwhile.
     int64_t ahead_bytes;
+    struct load next; // This product's share of the next load, likewise.
 };
 
-INLINE int64_t lines_ahead(const struct product *p, uint32_t turns) {
-    return ((uint32_t)p->ahead_bytes / 64 + turns - 1) / turns;
-}
+#define MOST_AT_ONCE 16 // Prefetches. Any more would stall the products until memory answers.
+
+// The cache lines that each of `turns` takes, to get through `bytes`.
+INLINE int64_t lines_of(uint32_t bytes, uint32_t turns) { return (bytes / 64 + turns - 1) / turns; }
 
 INLINE void fetch_ahead(const uint8_t **ahead, int64_t lines) {
     for (; lines; lines--, *ahead += 64) __builtin_prefetch(*ahead, 0, 2);
@@ -86,9 +88,11 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
     }                                                                                              \
     target __attribute__((noinline)) static void name(const struct product *p) {                   \
         int64_t first = 0, count = p->pixel_count;                                                 \
-        int64_t lines = lines_ahead(p, MAX(count / PIXELS, 1));                                    \
-        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS)            \
-            fetch_ahead(&ahead, lines), name##_pixels(p, first, PIXELS);                           \
+        int64_t lines = lines_of(p->ahead_bytes, MAX(count / PIXELS, 1));                          \
+        int64_t pace = MIN(lines_of(p->next.bytes, MAX(count / PIXELS, 1)), 2 * MOST_AT_ONCE);     \
+        const uint8_t *ahead = p->ahead, *next = p->next.source;                                   \
+        for (; count - first >= PIXELS; first += PIXELS)                                           \
+            fetch_ahead(&ahead, lines), fetch_ahead(&next, pace), name##_pixels(p, first, PIXELS); \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
         if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                            \
         if (count > first) name##_pixels(p, first, 1);                                             \
@@ -152,6 +156,15 @@ AVX512 INLINE ints16 add_quads_vnni(ints16 sum, ints16 a, ints16 b) {
     return sum;
 }
 
+#if HAS_AVX_VNNI
+AVX2 INLINE ints8 add_quads_avxvnni(ints8 sum, ints8 a, ints8 b) {
+    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+MULTIPLY(quads_avxvnni, AVX2, ints8, add_quads_avxvnni, 6, 2)
+#endif
+
 AVX512 INLINE ints16 add_pairs_avx512(ints16 sum, ints16 a, ints16 b) {
     ADD_PAIR_PRODUCTS(sum, a, b, SET_AVX512);
     return sum;
@@ -178,6 +191,7 @@ MULTIPLY(floats_avx512, AVX512, ints16, add_floats_avx512, 8, 2)
 
 INLINE void multiply(const struct product *p, enum arithmetic kind, enum set set) {
 #if defined(__x86_64__)
+    ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2) return quads_avxvnni(p);)
     if (kind == QUADS) return quads_vnni(p);
     if (kind == PAIRS && set == SET_VNNI) return pairs_vnni(p);
     if (kind == ROUNDED_FLOATS && set != SET_PORTABLE) return rounded_avx2(p);

@@ -95,7 +95,8 @@ INLINE void stage_line(const struct sliding *a, int64_t batch, int64_t y, int64_
     int zero = a->zero;
     line += start * size;
     if (is_float(type))
-        return load_float_run(&row, first + start, first + end, (float *)line, LANES, type, set);
+        return load_float_run(&row, first + start, first + end, (float *)line, LANES,
+                              a->input.channels - group * LANES, type, set);
     for (int64_t x = first + start; x < first + end;) {
         if (type == INT16) {
             widen(&row, x++, line, zero, type, set);
@@ -138,6 +139,9 @@ INLINE void slide(const struct sliding *a, uint32_t part, uint32_t parts, strip_
         int64_t length = (strip.count - 1) * across.stride + span;
         int64_t line_bytes = length * widened_bytes(type);
         uint8_t *padding = ring + a->ring_lines * line_bytes;
+        // Lanes that are never loaded must not hold subnormal numbers, which are slow.
+        if (is_float(type) && a->input.channels - group * LANES <= LANES / 2)
+            memset(ring, 0, padding - ring);
         fill_line(padding, 0, length, a->fill, type);
         for (int64_t slot = 0; slot < a->ring_lines; slot++) held[slot] = -1;
         for (strip.y = at % height; strip.y < height && at < end; strip.y++, at++) {

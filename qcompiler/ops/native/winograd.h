@@ -99,7 +99,7 @@ INLINE void transform_weights(const struct convolution *c, struct winograd *w, c
         for (int tap = 0; tap < 9; tap++) {
             const uint8_t *stored = from + tap * tap_bytes + first * 2 * LANES;
             if (kind == PAIRS) widen_quads(c, stored, count, w->widened[tap], set);
-            else widen_halves(stored, count, w->widened[tap], set);
+            else widen_halves(stored, count, w->widened[tap], NULL, set);
         }
         for (int64_t step = 0; step < count; step++) {
 #define FROM(y, x) ((const value *)&w->widened[3 * y + MIN(x, 2)][step])[lane]
@@ -140,16 +140,17 @@ INLINE void transform_sums(const struct winograd *w, struct patch patch, words *
 // Gives the sums of one group of a patch whose inputs are transformed.
 INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struct patch patch,
                           const uint8_t *weights, int64_t tap_steps, int64_t lanes, words *sums,
-                          enum arithmetic kind, enum set set) {
+                          struct load load, enum arithmetic kind, enum set set) {
     int64_t offsets[WINOGRAD_STEPS], count = quartets_in(patch), pitch = term_pitch(c);
     int64_t tap_bytes = tap_steps * 2 * LANES;
     const uint8_t *quartets[MOST_QUARTETS];
     for (int64_t n = 0; n < count; n++) quartets[n] = w->inputs + n * pitch;
     struct product product = {quartets, offsets, .pixel_count = count, .lanes = lanes,
-                              .has_fours = 1};
+                              .has_fours = 1, .next = load};
     for (int64_t first = 0; first < tap_steps; first += WINOGRAD_STEPS) {
         product.steps = MIN(tap_steps - first, WINOGRAD_STEPS), product.accumulates = first;
         transform_weights(c, w, weights + first * 2 * LANES, tap_bytes, product.steps, kind, set);
+        product.next.bytes = load.bytes * product.steps / (TERMS * tap_steps);
         int64_t done = first + product.steps;
         const uint8_t *next = weights + (done < tap_steps ? done * 2 * LANES : 9 * tap_bytes);
         for (int term = 0; term < TERMS; term++) {
@@ -159,6 +160,7 @@ INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struc
             product.ahead = next + term * tap_bytes;
             product.ahead_bytes = term < 9 ? product.steps * 2 * LANES : 0;
             multiply(&product, kind, set);
+            product.next.source += product.next.bytes;
         }
     }
     transform_sums(w, patch, sums, kind);
