@@ -34,6 +34,8 @@ def read_blocks(table: Table, tensor: Tensor, tensors: list[Tensor]) -> Blocks:
     def constant(index: int, what: str) -> Tensor:
         if not (found := pick(tensors, index, f"the {what} in tensor")).is_constant:
             raise ModelError(f"its {what} are in {found}, which is not a constant")
+        if 0 in found.shape:
+            raise ModelError(f"its {what} are in {found}, which has no elements")
         return replace(found, blocks=None)
 
     try:

@@ -69,11 +69,12 @@ def product_model(
     return m.build([m.op(op, inputs, m.tensor(None, x_type, **quantized(x_type, 5)), **options)])
 
 
-def blockwise_model(**details):
+def blockwise_model(blocks=2, **details):
     """A lookup in a 4-bit table with a scale for each 32 values, and a stale scale for them all."""
     m, rng = ModelBuilder(), np.random.default_rng(0)
     table = m.constant(rng.integers(-8, 8, (8, 64)), "int4", scale=1.0)
     scales = m.constant(rng.uniform(0.1, 0.2, (8, 2)).astype(np.float16))
+    m.graph.tensors[scales].shape = [8, blocks]
     quantization = m.graph.tensors[table].quantization
     quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
     details = {"scales": scales, "zeroPoints": -1, "blockSize": 32} | details

@@ -144,6 +144,7 @@ def test_bad_calls(callee, message):
         ({"scales": 5}, "scales in tensor 5, but there are 5"),
         ({"zeroPoints": -2}, "zero points in tensor -2"),
         ({"blockSize": 0}, "size of at least 1"),
+        ({"blocks": 0}, "its scales are in tensor 1.*no elements"),
     ],
 )
 def test_damaged_blockwise_quantization(damage, message):
