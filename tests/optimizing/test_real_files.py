@@ -16,17 +16,35 @@ FILES = [
     if row["folder"] in PATHS and (row["cpu_nodes"] or row["compiles"] != "yes")
     if not any(word in (name := row["model"]) for word in WITH_STATE)
 ]
+SLOWER = {
+    "smollm2_2l_fp32": "Right results cost its decode step 0.4%: a masked update writes each whole "
+    "cache back, and the angles are worked out in int32."
+}
 
 
-@pytest.mark.parametrize("row", FILES)
-def test_the_npu_takes_it_whole_and_a_second_run_changes_nothing(row):
+@pytest.fixture(scope="module", params=FILES)
+def row(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def result(row):
     path = PATHS[row["folder"]](row["model"])
-    result = qc.optimize(path, allow="rounding", input_shapes=input_shapes(path))
+    return qc.optimize(path, allow="rounding", input_shapes=input_shapes(path))
+
+
+def test_the_npu_takes_it_whole_and_a_second_run_changes_nothing(result):
     for before, after in result.signatures.values():
         assert (after.obstacles, after.partitions, after.miscomputed) == ((), 1, ())
         # Only what no remedy promised to repair is left.
         left = [own.op for own in before.fallbacks if "qcompiler optimize" not in own.remedy]
         assert {own.op for own in after.fallbacks} <= {*left}
         assert len(after.fallbacks) <= 2
-        assert before.obstacles or before.miscomputed or after.latency_ms <= before.latency_ms
     assert qc.optimize(result.model, allow="rounding").changes == []
+
+
+def test_a_file_that_compiled_gets_no_slower(row, result, request):
+    if reason := SLOWER.get(row["model"]):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+    for before, after in result.signatures.values():
+        assert before.obstacles or after.latency_ms <= before.latency_ms
