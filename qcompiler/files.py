@@ -5,6 +5,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterable
@@ -13,12 +14,13 @@ from typing import BinaryIO
 
 from qcompiler.errors import OutputError
 from qcompiler.host import IS_WINDOWS
-from qcompiler.kinds import HEAD_BYTES, MODEL, RAW, Kind, kind_of
+from qcompiler.kinds import HEAD_BYTES, IR, MODEL, RAW, Kind, kind_of
 
 AnyPath = str | os.PathLike[str]
 
 _DESCRIPTORS = "/proc/self/fd"
 _REMEDY = "give the output another name"
+_BUNDLE_NAME = re.compile(r"\.(task|litertlm)(#|$)", re.IGNORECASE)
 
 
 def user_path(path: AnyPath) -> Path:
@@ -55,13 +57,20 @@ def check_outputs(
 ) -> None:
     """Refuse an output that would replace an input, another output or a file of another kind.
 
-    An output of None was not asked for. An input that is no file, such as a chip, is passed over.
+    Refuse a model under a bundle's name too. An output of None was not asked for. An input that is
+    no file, such as a chip, is passed over.
     """
     read = {_identity(split_member(path)[0]): path for path in inputs}
     written = set()
     for path, kind in outputs:
         if path is None or "\0" in os.fspath(path):  # Writing has words for the latter.
             continue
+        if kind in (MODEL, IR) and _BUNDLE_NAME.search(Path(path).name):
+            raise OutputError(
+                f"{path} names a bundle, and only the model would be written, with no tokenizer or "
+                "other member: write a .tflite file, then pack that with the tool that made the "
+                "bundle (qc.read_bundle gives the other members)"
+            )
         if identity := _identity(path):
             if identity in read:
                 raise OutputError(f"{path} would replace the input {read[identity]}: {_REMEDY}")

@@ -103,3 +103,19 @@ DAMAGE = {
 def test_damage_is_named(message):
     with pytest.raises(qc.ModelError, match=message):
         qc.compile(DAMAGE[message]())
+
+
+@pytest.mark.parametrize("suffix", ["task", "litertlm"])
+def test_a_model_is_never_written_under_a_bundles_name(tmp_path, capsys, suffix):
+    (source := tmp_path / f"a.{suffix}").write_bytes(ONE[suffix])
+    result, module = qc.optimize(source), qc.import_model(source)
+    for output in (str(source), f"{source}#0", str(tmp_path / f"new.{suffix.upper()}")):
+        assert main(["optimize", str(source), "-o", output]) == 1
+        assert "write a .tflite file, then pack that" in capsys.readouterr().err
+        with pytest.raises(qc.OutputError, match="no tokenizer"):
+            result.save(output)
+        with pytest.raises(qc.OutputError, match="no tokenizer"):
+            qc.export_tflite(module, output)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [ONE[suffix]]
+    result.save(tmp_path / f"a.{suffix}.tflite")
+    assert (tmp_path / f"a.{suffix}.tflite").read_bytes() == SMALL

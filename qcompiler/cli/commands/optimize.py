@@ -16,7 +16,7 @@ from qcompiler.report.text import echo, printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a .tflite file")
+    add("model", help="a .tflite file, or a bundle")
     add("-o", "--output", metavar="FILE", help="the .tflite to write; without it, only report")
     add(
         "--allow", action="append", default=[], metavar="KIND,...",
