@@ -1,6 +1,7 @@
 """A table of measured latencies. `docs/targets.md` describes it."""
 
 import csv
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,6 +68,12 @@ def _measurement(row: Mapping[str, str], column: str, folder: Path) -> Measureme
     if not _LEAST_MS <= milliseconds <= _MOST_MS:
         raise InputError(f"{column} is {row.get(column, '')!r}: give milliseconds, such as 1.25")
     model = folder / user_path(row["model"])
-    return Measurement(
-        model, milliseconds, row.get("target") or None, row.get("family") or model.stem
-    )
+    if not os.path.exists(model):  # noqa: PTH110 (Path's raises for a long name)
+        model = folder / user_path(_plain(row["model"]))
+    target, family = (_plain(row.get(name, "")) for name in ("target", "family"))
+    return Measurement(model, milliseconds, target or None, family or model.stem)
+
+
+def _plain(text: str) -> str:
+    """A cell that was copied from a page may have no-break spaces, or ones of no width."""
+    return re.sub(r"\s", " ", re.sub("[\u200b\u2060\ufeff]", "", text)).strip()

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 Rows = list[tuple[int, list[str]]]
 """Each row's line number, and its cells."""
+_BEFORE_A_QUOTE = re.compile(r'[\xa0\u2007\u202f](?= ?")')
+"""A no-break space, which would make the quote a part of the cell."""
 
 
 def table_rows(text: str) -> Rows:
@@ -17,6 +19,7 @@ def table_rows(text: str) -> Rows:
     delimiter = max(counts, key=counts.__getitem__)
     if 2 * counts[delimiter] < len(lines):
         delimiter = " " if all(re.search(r"\.\w+\s+\S", line) for line in lines[1:][-2:]) else ","
+    text = _BEFORE_A_QUOTE.sub(" ", text)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
     return [(line, cells) for line, cells in rows if any(cells) and not _is_comment(cells)]
