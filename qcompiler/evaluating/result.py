@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from qcompiler.evaluating.rows import BAD_LAYER_DB, Row, ranked_by
+from qcompiler.evaluating.rows import BAD_LAYER_DB, Row, best_text, ranked_by
 from qcompiler.files import AnyPath, check_outputs, save
 from qcompiler.kinds import CSV, PAGE
 from qcompiler.report.markup import card, tag
-from qcompiler.report.records import Records, cell_text, heading
+from qcompiler.report.records import Records, cell_text
 from qcompiler.report.text import counted, printable
 
 if TYPE_CHECKING:
@@ -37,9 +37,9 @@ class Evaluation(Records):
         self._title, self._remarks, self._sources = title, remarks, sources
 
     @property
-    def best(self) -> list[Row]:
-        """The variants that no other beats, the fastest first."""
-        return sorted((row for row in self if row["is_best"]), key=lambda row: row["latency_ms"])
+    def best(self) -> Row | None:
+        """The variant to ship, unless all are ruined or have failed."""
+        return next((row for row in self if row["is_best"]), None)
 
     def __str__(self) -> str:
         notes = map(printable, self._notes())
@@ -101,7 +101,6 @@ class Evaluation(Records):
                 yield f"{name} leaves {counted(row['cpu_nodes'], 'node')} to the CPU."
         yield from self._remarks
         if self.best:
-            score = heading(ranked_by(self))
-            yield f"Best: not ruined, and not beaten by another in {score}, latency and size."
+            yield best_text(self.best, self)
         elif any(row["quality"] == "ruined" for row in self):
             yield "No variant is usable: --recipe (find_recipe) looks for one that is."

@@ -1,7 +1,6 @@
 """From a model's sums and its compile to its row of the table, and its layers' rows."""
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ KEYS = (
     *("first_bad_node", "first_bad_op", "error"),
 )
 SCORES = ("metric", "accuracy", "top1_agreement", "snr_db")
-"""What variants are ranked by: the first that there is."""
+"""What a variant's score is: the first that there is."""
 BAD_LAYER_DB = 10.0
 """Below this, the error has a third of the tensor's own size."""
 _GOOD_DB, _RUINED_DB = 20.0, 3.0
@@ -101,20 +100,31 @@ def ranked_by(rows: Sequence[Row]) -> str:
 
 
 def mark_best(rows: Sequence[Row]) -> None:
-    """Mark the variants, other than ruined ones, that none beats in score, latency and size.
-
-    A file that fails on the phone beats none that works there.
-    """
+    """Mark the fastest variant of the best quality. One that works on a phone comes first."""
     key = ranked_by(rows)
 
-    def merits(row: Row) -> tuple[float, ...]:
+    def cost(row: Row) -> tuple[float, ...]:
         score = -math.inf if row[key] is None or math.isnan(row[key]) else row[key]
-        is_good, compiles = row["quality"] == "good", not row["obstacles"]
-        return score, is_good, compiles, -row["latency_ms"], -row["size_bytes"]
+        faults = row["quality"] != "good", bool(row["obstacles"])
+        return *faults, row["latency_ms"], row["cpu_nodes"], -score, row["size_bytes"]
 
-    usable = [row for row in rows[1:] if not row["error"] and row["quality"] != "ruined"]
+    usable = (row for row in rows[1:] if not row["error"] and row["quality"] != "ruined")
+    best = min(usable, key=cost, default=None)
     for row in rows[1:]:
-        row["is_best"] = False
-    for row in usable:
-        rivals = (theirs for theirs in map(merits, usable) if theirs != merits(row))
-        row["is_best"] = not any(all(map(operator.ge, theirs, merits(row))) for theirs in rivals)
+        row["is_best"] = row is best
+
+
+def best_text(best: Row, rows: Sequence[Row]) -> str:
+    """Say on what `mark_best` chose, and what speaks against its choice."""
+    rivals = [row for row in rows[1:] if row["quality"] == best["quality"]]
+    quality = f"{best['quality']} " if best["quality"] else ""
+    choice = f"has the least predicted latency of the {quality}variants"
+    if not best["obstacles"] and any(row["obstacles"] for row in rivals):
+        choice += " that work on a phone as they are"
+    doubts = {
+        "No variant is good.": best["quality"] == "degraded",
+        "It needs the remedy above before it goes to a phone.": best["obstacles"],
+        "It is no faster than the reference.": not rows[0]["obstacles"]
+        and best["latency_ms"] >= rows[0]["latency_ms"],
+    }
+    return " ".join([f"Best: {best['model']}, which {choice}.", *filter(doubts.get, doubts)])

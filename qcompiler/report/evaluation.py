@@ -19,7 +19,7 @@ _TOP_DB, _BOTTOM_DB = 80.0, -20.0
 _AXES = {"snr_db": "signal to noise (dB)", "top1_agreement": "top-1 agreement"}
 _HINTS = {
     "Models": "The reference runs in LiteRT, and each variant as the NPU would run it.",
-    "Choice": "Up and to the left is better. No other variant beats a filled one.",
+    "Choice": "Up and to the left is better. The best variant is filled.",
     "Error": "Each tensor against the reference's. Under the dashed line, it has departed.",
     "Layers": "The isolated figure is a node's own, with the reference's tensors for its inputs.",
 }

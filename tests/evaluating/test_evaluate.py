@@ -14,7 +14,7 @@ import qcompiler as qc
 from qcompiler.cli.main import main
 from qcompiler.evaluating.measures import wilson_interval
 from qcompiler.evaluating.pairing import pair_tensors
-from qcompiler.evaluating.rows import mark_best
+from qcompiler.evaluating.rows import best_text, mark_best
 from qcompiler.litert.oracle import run_oracle_calls
 from qcompiler.tflite.reader import read_model
 from tests.support.models import ModelBuilder
@@ -64,7 +64,8 @@ def test_the_figures_are_those_of_litert_and_numpy(rows):
 def test_a_broken_layer_is_found_without_names(rows):
     assert [row["quality"] for row in rows] == ["reference", "good", "ruined", None]
     assert [row["first_bad_node"] for row in rows] == [None, None, 6, None]
-    assert [row["model"] for row in rows.best] == ["int8"]
+    assert rows.best["model"] == "int8"
+    assert "Best: int8, which has the least predicted latency of the good variants." in str(rows)
     isolated = {x["node"]: x["isolated_snr_db"] for x in rows.layers if x["model"] == "broken"}
     assert isolated[6] < 5 < 25 < min(isolated[0], isolated[7])
     assert "broken departs from the reference at its node 6 (CONV_2D)" in str(rows)
@@ -98,16 +99,33 @@ def test_inputs_and_outputs_pair_by_name():
     assert qc.evaluate(model("ab"), model("ba"), data)[1]["snr_db"] == math.inf
 
 
-def test_only_unbeaten_variants_are_best():
-    keys = ("top1_agreement", "latency_ms", "size_bytes", "quality")
-    given = [(1, 9, 9, "reference"), (0.99, 2, 1, "good"), (0.95, 1, 1, "good")]
-    given += [(0.95, 2, 1, "good"), (0, 0.1, 1, "ruined")]
+def test_the_best_variant_is_the_fastest_good_one_that_works_on_a_phone():
+    keys = ("model", "quality", "top1_agreement", "latency_ms", "size_bytes", "cpu_nodes")
+    given = [
+        ("float", "reference", 1, 3, 9, 0),
+        ("small", "good", 1, 5, 1, 4),
+        ("whole", "good", 0.95, 2, 3, 0),
+        ("rough", "degraded", 0.7, 1, 2, 0),
+        ("broken", "ruined", 0, 0.1, 1, 0),
+    ]
     blank = dict.fromkeys(("metric", "accuracy", "error", "obstacles"))
-    mark_best(table := [dict(zip(keys, row, strict=True)) | blank for row in given])
-    assert [row["is_best"] for row in table[1:]] == [True, True, False, False]
-    table[1]["obstacles"] = table[2]["obstacles"] = 1
-    mark_best(table)
-    assert [row["is_best"] for row in table[1:]] == [True, True, True, False]
+    table = {row[0]: dict(zip(keys, row, strict=True)) | blank for row in given}
+
+    def verdict():
+        mark_best(rows := [*table.values()])
+        (best,) = (row for row in rows[1:] if row["is_best"])
+        return best_text(best, rows).replace(", which has the least predicted latency of", ":")
+
+    assert verdict() == "Best: whole: the good variants."
+    table["whole"]["obstacles"] = 1
+    assert verdict() == (
+        "Best: small: the good variants that work on a phone as they are. "
+        "It is no faster than the reference."
+    )
+    del table["small"]
+    assert verdict().startswith("Best: whole: the good variants. It needs the remedy above")
+    del table["whole"]
+    assert verdict() == "Best: rough: the degraded variants. No variant is good."
 
 
 def test_the_interval_is_wilsons():
