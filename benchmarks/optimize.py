@@ -119,7 +119,7 @@ def main() -> None:
     qc.optimize(shared.ROOT / "examples" / "shapes_int4.tflite")  # It pays for the imports.
     groups: dict[str, list[dict[str, Any]]] = {}
     for path in split_files(arguments.names):
-        allow = "interface" if has_state(path) else "rounding"
+        allow = "rounding,interface" if has_state(path) else "rounding"
         rows = [measure(path, allow, arguments)]
         if allow == "rounding":  # With no change that needs it, the defaults give the same file.
             rows.append(

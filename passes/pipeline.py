@@ -135,7 +135,8 @@ class Pipeline:
         subgraphs = [(view.opened, read_verdicts(view)) for view in views]
         obstacles, wrong = obstacles_of(module), obstacles_of(module, MISCOMPUTED)
         if self.strict:
-            _refuse_obstacles(obstacles)
+            _refuse_obstacles(obstacles, "fails to compile")
+            _refuse_obstacles(wrong, "would miscompute")
             _refuse_fallbacks(subgraphs)
         if (planned := self._plan(module, self._lower(module, views))) is None:
             return None
@@ -241,7 +242,7 @@ def _apply_to_each(module: ModuleOp, passes: Sequence[ModulePass]) -> None:
         module.body.block.add_ops([alone.body.block.detach_op(done) for done in list(alone.ops)])
 
 
-def _refuse_obstacles(obstacles: Sequence[Obstacle]) -> None:
+def _refuse_obstacles(obstacles: Sequence[Obstacle], outcome: str) -> None:
     if obstacles:
         main = obstacles[0].subgraph
         reasons = {
@@ -249,7 +250,7 @@ def _refuse_obstacles(obstacles: Sequence[Obstacle]) -> None:
             for found in obstacles
             if found.node is not None and found.subgraph == main
         }
-        heading = "strict is set, and LiteRT's Qualcomm plugin fails to compile this file:"
+        heading = f"strict is set, and LiteRT's Qualcomm plugin {outcome} this file:"
         raise UnsupportedError(_listing(heading, [*map(_reason, obstacles)]), reasons, main)
 
 

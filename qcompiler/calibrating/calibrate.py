@@ -17,9 +17,6 @@ from qcompiler.runtime.timing.replay import Replay
 from qcompiler.targets import Accuracy, Target
 from qcompiler.targets.ranges import figure_ranges
 
-LEAST_FAMILIES = 5
-"""With fewer, those left out say too little for an error to be stated."""
-
 
 class Case(NamedTuple):
     """A measurement, with the counted work of its compile."""

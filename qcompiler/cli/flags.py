@@ -57,7 +57,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "metavar": "[NAME=]1x224x224x3",
         "help": "a new shape for an input, by name or in order; may be repeated",
     },
-    "strict": {"action": "store_true", "help": "make any fallback to the CPU an error"},
+    "strict": {
+        "action": "store_true",
+        "help": "fail on any fallback to the CPU, obstacle or miscomputed node",
+    },
     "fold_relu": _SWITCH | {"help": "drop the clamps of convolutions' fused activations"},
     "short_conv_hmx": _SWITCH | {"help": "run shallow convolutions on HMX (the default)"},
     "skip_ops": {"action": "extend", "type": _names, "metavar": "OP,...", "help": "for the CPU"},

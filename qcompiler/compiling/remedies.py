@@ -12,7 +12,7 @@ from qcompiler.compiling.options import CompileOptions
 from qcompiler.compiling.repairing import Search
 from qcompiler.compiling.stand_in import in_eight_bits
 from qcompiler.errors import Error
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import NEEDS, allowances_in, chosen_repairs
 from qcompiler.report.analysis import Analysis
 from qcompiler.report.origin import Remedy, Repairs
 from qcompiler.report.text import size
@@ -88,8 +88,10 @@ def _repairs(model: "SourceModel") -> Iterator[Remedy]:
     """Yield what `optimize` would write, with more and more allowed, short of its proof."""
     plain = replace(model.options, dump_ir=None, strict=False)
     search, allowed = Search(_file(model), model.name, plain, model.registry), list[str]()
-    for more in (None, *ALLOWANCES):
-        allow = [*allowed, more] if more else []
+    for more in NEEDS:
+        allow = [*dict.fromkeys([*allowed, *allowances_in(more)])]
+        if more and allow == allowed:
+            continue
         repairs = chosen_repairs(allow)
         if not any(own.allow == more for own in search.apply(repairs, ()).repairs):
             continue

@@ -35,7 +35,13 @@ from qcompiler.optimizing.proof import (
     weight_only,
 )
 from qcompiler.optimizing.result import Offer, Optimization, changes_of
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, Repair, chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import (
+    ALLOWANCES,
+    NEEDS,
+    Repair,
+    allowances_in,
+    chosen_repairs,
+)
 from qcompiler.passes.tfl.repairs.weights import float16_layer
 from qcompiler.passes.tfl.shapes import for_litert
 from qcompiler.qhpi import Array
@@ -217,13 +223,16 @@ def _offers(
     search: Search, own: Sequence[Repair], allowed: set[str], left_out: LeftOut
 ) -> list[Offer]:
     offers = []
-    for name in (name for name in ALLOWANCES if name not in allowed):
-        repairs = chosen_repairs({*allowed, name}, own)
+    for name in filter(None, NEEDS):
+        if (more := {*allowances_in(name)}) & allowed:
+            continue
+        repairs = chosen_repairs(allowed | more, own)
+        gained = {each for each in repairs if each.allowances - allowed == more}
         with no_collections():
-            if not any(each.allow == name for each in search.apply(repairs, left_out).repairs):
+            if gained.isdisjoint(search.apply(repairs, left_out).repairs):
                 continue
             found = search.best(repairs, dict(left_out))
-        if entries := [entry for entry in found.applied if entry.repair.allow == name]:
+        if entries := [entry for entry in found.applied if entry.repair in gained]:
             changes, (summary, *_) = (
                 changes_of(dict.fromkeys(entries, "")),
                 found.summaries.values(),

@@ -89,7 +89,7 @@ class Prover:
         self._rounding = {
             (subgraph, node)
             for own, subgraph, node, _ in self.candidate.applied
-            if own.rounds or own.allow == "rounding"
+            if "rounding" in own.allowances
         }
 
     def check(self, calls: Calls) -> None:
@@ -130,21 +130,36 @@ class Prover:
         given = {index: old.tensors[self._pairs[index]] for index in moved}
         alone = dict(self._differences(old, self._run_repaired(history, given)[-1]))
         culprits: LeftOut = {}
-        worst: list[tuple[float, set[Applied]]] = []
-        has_rounded = False
+        errors: dict[Tensor, float] = {}
+        rounded: set[Tensor] = set()
         for tensor, found in alone.items():
             if found.differing and (makers := self._makers(tensor)):
                 rounds = any((own.subgraph, own.node) in self._rounding for own in makers)
-                has_rounded |= rounds
-                worst.append((found.snr_db, makers))
+                rounded.update([tensor] * rounds)
+                errors[tensor] = found.snr_db
                 if not _is_close(tensor, found, rounds):
                     culprits |= dict.fromkeys(makers, _text(tensor, found))
         if culprits:
             raise DisprovedError("", culprits)
-        if wrong and not has_rounded:  # Small errors have added up.
-            blamed = min(worst, key=lambda pair: pair[0])[1] if worst else ()
-            uses = (entry for own in blamed for entry in self.candidate.uses(own.repair))
-            raise DisprovedError(reason := _text(*wrong[0]), dict.fromkeys(uses, reason))
+        for output, found in wrong:
+            sources = self._sources(output)
+            if rounded.isdisjoint(sources):  # Small errors have added up.
+                suspects = (tensor for tensor in errors if tensor in sources)
+                worst = min(suspects, key=errors.__getitem__, default=None)
+                blamed = self._makers(worst) if worst else ()
+                uses = (entry for own in blamed for entry in self.candidate.uses(own.repair))
+                raise DisprovedError(reason := _text(output, found), dict.fromkeys(uses, reason))
+
+    def _sources(self, output: Tensor) -> set[Tensor]:
+        """Return the tensors that an output may depend on. Through state, that is any."""
+        subgraph = self.entry.subgraph
+        found = {subgraph.tensors[output.index]}
+        for node in reversed(subgraph.nodes):
+            if not found.isdisjoint(node.outputs):
+                found.update(node.present_inputs)
+        state = {subgraph.inputs[own.input] for own in self.entry.interface.state}
+        has_past = any(t in state or t.is_variable or t.type == "RESOURCE" for t in found)
+        return {*subgraph.tensors} if has_past else found
 
     def _differences(
         self, old: OracleResult, new: OracleResult

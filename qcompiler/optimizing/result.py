@@ -34,7 +34,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Offer:
-    """What allowing one more kind of change would give. It has been compiled, and not proven."""
+    """What allowing more would give. It has been compiled, and not proven."""
 
     allow: str
     changes: list[Change]

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 from qcompiler.optimizing.edges import Edge
 from qcompiler.optimizing.proof import MIN_SNR_DB, Proof
 from qcompiler.report.figures import Figures
-from qcompiler.report.text import counted, duration, printable, rate_text, runtime_text, size, table
+from qcompiler.report.text import (
+    counted,
+    duration,
+    miscomputed_texts,
+    printable,
+    rate_text,
+    runtime_text,
+    size,
+    table,
+)
 
 if TYPE_CHECKING:
     from qcompiler.optimizing.result import Change, Optimization
@@ -24,7 +33,7 @@ def optimization_text(result: Optimization) -> str:
     if result.changes:
         parts += [["Changes", *map(_change, result.changes)]]
     else:
-        is_whole = not result.advice
+        is_whole = not (result.advice or after.miscomputed)
         parts += [
             ["Nothing to change" + ": the NPU takes all of it." * is_whole + "." * (not is_whole)]
         ]
@@ -37,6 +46,7 @@ def optimization_text(result: Optimization) -> str:
     blocks = ["\n".join(map(printable, lines)) for lines in parts]
     blocks.append(table(_figures(result), "<>>", "  "))
     parts = [[*_proof(result.proof)], [*_offers(result)], [*_advice(result)]]
+    parts += [[f"Still WRONG: {text}" for text in miscomputed_texts(after.miscomputed)]]
     return "\n\n".join(blocks + ["\n".join(map(printable, lines)) for lines in parts if lines])
 
 

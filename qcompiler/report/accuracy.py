@@ -27,7 +27,7 @@ def stated_error(
     """Return the error to expect, or else what the measurements do not cover."""
     reasons = list(manifest.unmeasured)
     if not manifest.latency_error and not reasons:
-        reasons.append("this target")
+        reasons.append("this target, which is uncalibrated")
     operands = (
         graph.tensors[at] for node in graph.nodes if node.macs for at in node.inputs if at >= 0
     )

@@ -10,6 +10,7 @@ import numpy as np
 from qcompiler.report import canvas
 from qcompiler.report.analysis import KINDS, Analysis, TimedPartition, task_name
 from qcompiler.report.canvas import Figure, models
+from qcompiler.report.summary import hmx_peak
 from qcompiler.report.text import size
 from qcompiler.report.trace import lane_order
 from qcompiler.runtime import dataflow
@@ -150,8 +151,7 @@ def roofline(analysis: Analysis) -> Figure:
     if machine.has_hmx:
         nodes = (analysis.graph.nodes[point[0]] for point in points["HMX"])
         types = {analysis.graph.tensors[node.outputs[0]].type for node in nodes}
-        rates_of = {"FLOAT32": machine.hmx_fp16_macs, "INT16": machine.hmx_int16_macs}
-        peaks["HMX"] = max(rates_of.get(kind, machine.hmx_int8_macs) for kind in types or {""})
+        peaks["HMX"] = max(hmx_peak(machine, kind) for kind in types or {""})
     xs = [point[1] for own in points.values() for point in own]
     ridges = [peak / machine.ddr_bytes for peak in peaks.values()]
     low, high = min(*xs, *ridges) / 2, max(*xs, *ridges) * 2

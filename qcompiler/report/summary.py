@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from itertools import groupby
 
+from qcompiler.qhpi import Machine
 from qcompiler.report.accuracy import stated_error
 from qcompiler.report.figures import (
     Blocker,
@@ -150,14 +151,20 @@ def _blockers(fallbacks: tuple[Fallback, ...], total: int) -> tuple[Blocker, ...
     return tuple(sorted(blockers, key=lambda blocker: -blocker.operations))
 
 
+def hmx_peak(machine: Machine, result_type: str) -> float:
+    """Return the matrix unit's multiply-accumulates in a cycle, for a node with such a result."""
+    if "FLOAT" in result_type:
+        return machine.hmx_fp16_macs
+    return machine.hmx_int16_macs if "INT16" in result_type else machine.hmx_int8_macs
+
+
 def _roofline_cycles(graph: Graph, partition: Partition, moved: Traffic) -> int:
     """Useful products at the peak of all units, or weights, inputs and outputs through DDR once."""
     machine, compute, weights = partition.program.machine, 0.0, 0
     for node in (graph.nodes[index] for index in partition.nodes):
         if node.macs and node.outputs:
             kind = graph.tensors[node.outputs[0]].type
-            hmx = {"INT16": machine.hmx_int16_macs, "FLOAT32": machine.hmx_fp16_macs}
-            peak = hmx.get(kind, machine.hmx_int8_macs) * machine.has_hmx
+            peak = hmx_peak(machine, kind) * machine.has_hmx
             compute += node.macs / (peak + machine.hvx_macs * machine.hvx_threads)
             weights += node.constant_bytes // (2 if kind == "FLOAT32" else 1)
     edges = sum(tensor_bytes(graph.tensors[at]) for at in partition.inputs + partition.outputs)

@@ -9,6 +9,7 @@ from qcompiler.host import IS_WINDOWS
 from qcompiler.report.figures import Figures, SignatureFigures
 from qcompiler.runtime.manifest import Obstacle
 
+_TROUBLE = "CPU|inexact|failed|FAILS|WRONG|uncalibrated|accuracy unknown|differing|MISMATCH"
 _MOST_NODES = 4
 
 
@@ -24,11 +25,7 @@ def echo(text: object) -> None:
     is_plain = is_old_console or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     if sys.stdout.isatty() and not is_plain:
         shown = re.sub(r"(\A|\n\n)(\S.*)", "\\1\x1b[1m\\2\x1b[22m", shown)
-        shown = re.sub(
-            r"\b(CPU|inexact|failed|FAILS|WRONG|uncalibrated|differing|MISMATCH)\b",
-            "\x1b[33m\\1\x1b[39m",
-            shown,
-        )
+        shown = re.sub(rf"\b({_TROUBLE})\b", "\x1b[33m\\1\x1b[39m", shown)
     print(shown)
 
 
@@ -60,7 +57,7 @@ def table(rows: Iterable[Sequence[object]], align: str = "", indent: str = "") -
 
 
 def latency_text(summary: Figures) -> str:
-    error = f"uncalibrated: {summary.latency_caveat}"
+    error = f"accuracy unknown: {summary.latency_caveat}"
     if summary.latency_error:
         error = "typically within {:.0%}, nine times in ten within {:.0%}".format(
             *summary.latency_error
@@ -177,10 +174,18 @@ def _obstacles(summary: Figures) -> Iterator[str]:
             yield f"    and {len(rest)} more"
 
 
+def obstacle_texts(obstacles: Iterable[Obstacle]) -> Iterator[str]:
+    return (f"a phone's compile would fail, as {text}" for text in _causes(obstacles))
+
+
 def miscomputed_texts(miscomputed: Iterable[Obstacle]) -> Iterator[str]:
-    for first, *rest in _by_rule(miscomputed):
+    return (f"a phone would miscompute it, as {text}" for text in _causes(miscomputed))
+
+
+def _causes(obstacles: Iterable[Obstacle]) -> Iterator[str]:
+    for first, *rest in _by_rule(obstacles):
         place = obstacle_text(first) + f", and {len(rest)} more" * bool(rest)
-        yield f"a phone would miscompute it, as {place} [{first.rule}]. {first.remedy}"
+        yield f"{place} [{first.rule}]. {first.remedy}"
 
 
 def unmodelled_text(summary: Figures) -> str:

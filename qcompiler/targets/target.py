@@ -14,6 +14,8 @@ from qcompiler.qhpi import Machine
 from qcompiler.targets.figures import TCM_PAGE_BYTES
 
 BACKENDS = ("htp", "dsp", "gpu")
+LEAST_FAMILIES = 5
+"""Of a calibration. With fewer, those left out say too little for an error to be stated."""
 
 CpuFigure = Annotated[float, Meta(ge=1e-6, le=1e9)]
 
@@ -104,7 +106,10 @@ class Target(Struct, frozen=True, kw_only=True):
             "clocks below burst": machine.clock_ghz < own.clock_ghz,
         }
         found = tuple(reason for reason, holds in reasons.items() if holds)
-        return found if self.error else found[: bool(self.lender or self.is_edited)]
+        if self.error or self.lender or self.is_edited:
+            return found if self.error else found[:1]
+        fitted = f"this target's fitted figures, as that takes {LEAST_FAMILIES} families of models"
+        return (fitted,) if "fitted" in self.grades.values() else ()
 
     def _mode(self, name: object) -> PerformanceMode:
         if not isinstance(name, str) or name not in self.performance_modes:

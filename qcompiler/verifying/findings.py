@@ -101,6 +101,8 @@ class Findings:
     """With `data`: the first sample that fails, or else the least precise."""
     samples: int = 1
     """How many were run."""
+    obstacles: tuple[Obstacle, ...] = ()
+    """As in the summary: what runs here, and fails the compile for a phone."""
     miscomputed: tuple[Obstacle, ...] = ()
     """As in the summary: nodes that are right here, and that a phone gets wrong."""
 

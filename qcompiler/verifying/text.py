@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from qcompiler.qhpi import fp16
-from qcompiler.report.text import counted, miscomputed_texts, printable, table
+from qcompiler.report.text import counted, miscomputed_texts, obstacle_texts, printable, table
 from qcompiler.verifying.findings import Findings, Layer, RangeLoss, Remedy, Repair, Status
 from qcompiler.verifying.measure import Difference
 
@@ -127,12 +127,13 @@ def _findings(result: Findings) -> Iterator[str]:
         if error.snr_db < _FLOAT32_ROUNDING_DB:
             where = f"on {_short(name)!r}: {_full(error)}"
             yield f"LiteRT's default kernels differ from its own reference {where}."
-    yield from (f"Beyond this, {text}" for text in miscomputed_texts(result.miscomputed))
+    on_a_phone = (*obstacle_texts(result.obstacles), *miscomputed_texts(result.miscomputed))
+    yield from (f"Beyond this, {text}" for text in on_a_phone)
     if repair := result.repair:
         yield f"Remedy, tried: after `{repair.command}` it matches, and takes {_times(repair)}."
     if result.remedy:
         yield _remedy(result.remedy)
-    yield _verdict(result)
+    yield _verdict(result) + _reservation(result)
 
 
 def _range_loss(loss: RangeLoss) -> Iterator[str]:
@@ -210,3 +211,9 @@ def _verdict(result: Findings) -> str:
             return "OK: the outputs equal LiteRT's, but for what is said above."
         return "OK: the outputs equal LiteRT's, bit for bit."
     return f"OK: the worst output has {worst:.1f} dB, and {result.min_snr_db:g} are needed."
+
+
+def _reservation(result: Findings) -> str:
+    if result.ok and result.obstacles:
+        return " But the file FAILS to compile for a phone."
+    return " But a phone gets it WRONG." if result.ok and result.miscomputed else ""

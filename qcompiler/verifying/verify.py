@@ -85,6 +85,7 @@ def verify_context(
         seed=int(seed) if inputs is None else None,
         remedy=remedy,
         repair=repair,
+        obstacles=context.manifest.obstacles,
         miscomputed=context.manifest.miscomputed or (),
     )
 

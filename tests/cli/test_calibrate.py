@@ -45,6 +45,8 @@ def test_no_time_takes_a_figure_out_of_its_range_and_few_models_state_no_error(t
     text, target = capsys.readouterr().out, load_target(output)
     assert "No error is stated" in text and "ranges: " in text and target.error is None
     assert target.machine.call_us == 450
+    summary = str(qc.compile(MODEL, target=output).summary)
+    assert "fitted figures, as that takes 5 families" in summary and "uncalibrated" not in summary
     for name, (low, high, *_) in figure_ranges(target).items():
         assert low <= getattr(target.machine, name) <= high
 
@@ -56,6 +58,9 @@ def test_no_time_takes_a_figure_out_of_its_range_and_few_models_state_no_error(t
         '\ufeffModel; Latency ms\r\n\r\n"a.tflite" ; 1.5\r\n;\r\n',
         "note\treference_ms\tmodel\nfast\t1.5\ta.tflite",
         "sep=;\nTimes on my phone\nModel;Latency (ms)\na.tflite;1,5 ms\n",
+        "model,latency_ms\n\xa0a.tflite\xa0,\xa01.5\xa0ms\n",
+        'latency_ms,model\n1.5,\xa0"a.tflite"\xa0\n',
+        "model,latency_ms\n\u200ba.tflite\u202f,1.5\n",
     ],
 )
 def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
@@ -81,3 +86,11 @@ def test_a_bad_table_is_named(tmp_path, capsys, text, message):
     (tmp_path / "t.csv").write_text(text)
     assert main(["calibrate", str(tmp_path / "t.csv")]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_no_break_space_in_a_name_is_a_space_unless_a_file_has_it(tmp_path):
+    (tmp_path / "as\xa0is.tflite").touch()
+    text = "model,latency_ms,family\nmy\xa0net.tflite,1,a\xa0b\nas\xa0is.tflite,1,a b\n"
+    (tmp_path / "t.csv").write_text(text, "utf-8")
+    rows = [(row.model.name, row.family) for row in read_measurements(tmp_path / "t.csv")]
+    assert rows == [("my net.tflite", "a b"), ("as\xa0is.tflite", "a b")]

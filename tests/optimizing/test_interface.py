@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 import qcompiler as qc
 from qcompiler import tfl
 from qcompiler.litert.oracle import run_oracle_calls
-from qcompiler.passes.tfl.repairs.repair import chosen_repairs
+from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, chosen_repairs
 from qcompiler.tflite.reader import read_model
 from qcompiler.tflite.writer import write_model
 from tests.support.lstm import lstm_model
@@ -19,9 +19,9 @@ from tests.support.shaped import applied, built, noise, ops_in, unread
 from tests.support.shared import model_path
 
 
-def assert_carries_state(model, least_db=90):
+def assert_carries_state(model, least_db=90, allow=("interface",)):
     """Feed the new outputs back for three calls, from real zeros."""
-    repaired = applied(model, chosen_repairs(["interface"]))
+    repaired = applied(model, chosen_repairs(allow))
     assert not faults(repaired) and not unread(repaired)
     added = read_model(repaired).subgraphs[0].inputs[1:]
     state = [np.full(own.shape, own.zero_point, own.type.lower()) for own in added]
@@ -50,7 +50,7 @@ def test_an_int8_lstm_stays_near(details):
     for weights, bias in zip(operands[:4], operands[11:15], strict=True):
         if bias:  # As a converter gives it.
             bias.quantization = replace(bias.quantization, scales=(x.scale * weights.scale,))
-    assert_carries_state(write_model(model), least_db=35)
+    assert_carries_state(write_model(model), least_db=35, allow=ALLOWANCES)
 
 
 @pytest.mark.parametrize(("rank", "is_float"), [(1, True), (2, True), (2, False)])
@@ -72,7 +72,25 @@ def test_an_svdf_is_a_depthwise_convolution(rank, is_float):
     ]
     y = m.tensor((2, 4), **kind("int8", 0.02, -128))
     m.op("SVDF", inputs, y, rank=rank, fused_activation_function="RELU")
-    assert_carries_state(m.build(y), least_db=40)
+    assert_carries_state(m.build(y), least_db=40, allow=["interface"] if is_float else ALLOWANCES)
+
+
+def test_unrolling_a_quantized_layer_needs_rounding_too(tmp_path):
+    path = model_path("mnist_lstm_int8")
+    for allow, needed in [
+        ("", "rounding,interface"),
+        ("interface", "rounding"),
+        ("rounding", "interface"),
+    ]:
+        result = qc.optimize(path, allow=allow)
+        assert result.after.obstacles and not result.edges
+        (offer,) = (own for own in result.offers if not own.after.obstacles)
+        assert offer.allow == needed and "Give --allow rounding,interface." in str(result)
+    assert not qc.optimize(path, allow="rounding,interface").after.obstacles
+    qc.compile(path).report.save(page := tmp_path / "page.html", ir=False)
+    assert "<code>qcompiler optimize --allow rounding,interface</code> gives" in page.read_text(
+        "utf-8"
+    )
 
 
 def test_an_lstm_that_the_runtime_takes_stays_whole():

@@ -14,6 +14,7 @@ from qcompiler import tfl
 from qcompiler.cli.main import main
 from qcompiler.passes.tfl.repairs import weights
 from qcompiler.tflite.reader import read_model
+from qcompiler.tflite.records import Quantization, Tensor
 from tests.support.models import ModelBuilder
 from tests.support.repairs import assert_kept, faults, inputs_for, outputs_of
 from tests.support.shared import ROOT
@@ -138,6 +139,26 @@ def test_a_change_that_fails_the_proof_is_left_out_and_the_rest_is_kept():
     result = qc.optimize(chain("ABS", "SQUEEZE", "ABS", "ATAN2", "SIGN"), repairs=[wrong])
     assert (names(result.changes), names(result.left_out)) == (["as-reshape"], ["wrong"])
     assert "in LiteRT, 't4' would agree only to" in str(result)
+
+
+@pytest.mark.parametrize(("is_upstream", "factor"), [(False, 1.0), (False, 1.01), (True, 1.01)])
+def test_a_rounding_excuses_only_the_outputs_that_it_reaches(is_upstream, factor):
+    @tfl.repair("SQUARE", "round", when="always", allow="rounding")
+    def rough(op, b):
+        return b.mul(b.mul(op.input, op.input), factor)
+
+    @tfl.repair("NEG", "keep 54 dB, which four in a row do not", when="always")
+    def drifting(op, b):
+        return b.mul(op.input, -1.002)
+
+    m = ModelBuilder()
+    squares = m.op("SQUARE", [x := m.input(SHAPE)], m.tensor(SHAPE))
+    y = squares if is_upstream else x
+    for _ in range(4):
+        y = m.op("NEG", [y], m.tensor(SHAPE))
+    result = qc.optimize(m.build([squares, y]), allow="rounding", repairs=[rough, drifting])
+    assert names(result.left_out) == ([] if is_upstream else ["drifting"])
+    assert "rough" in names(result.changes)
 
 
 def test_a_change_that_litert_cannot_run_is_left_out():
@@ -266,3 +287,12 @@ def test_a_dynamic_range_layer_is_proven_against_its_real_weights(monkeypatch):
 
 def test_a_dynamic_range_layer_with_a_zero_point_that_litert_ignores_stays():
     assert qc.optimize(dynamic_range_layer(zero_point=3), allow="rounding").changes == []
+
+
+def test_only_weights_that_share_their_bytes_share_a_key():
+    """An int4 constant that a repair has made is packed into a new array at each reading."""
+    arrays = [np.full((8, 16), value, np.int8) for value in range(8)]
+    scales = Quantization((0.1,), (0,))
+    tensors = [Tensor(0, "w", "INT4", (8, 16), scales, own) for own in (*arrays, arrays[0])]
+    keys = [weights.weights_key(tensor, "INT8") for tensor in tensors]
+    assert len({*keys}) == 8 and keys[0] == keys[-1]

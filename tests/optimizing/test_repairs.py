@@ -124,6 +124,50 @@ def test_what_a_phone_would_miscompute_fails_check_and_is_repaired(build, rule, 
     assert "a phone would miscompute" in str(before) and "gets it WRONG" in before._repr_html_()
     assert (qc.check(model).ok, qc.check(new).ok) == (False, True)
     assert not qc.compile(model, runtime="qnn").summary.miscomputed
+    with pytest.raises(qc.UnsupportedError, match=rf"(?s)would miscompute.*\[{rule}\]"):
+        qc.compile(model, strict=True)
+    assert not qc.compile(new, strict=True).summary.miscomputed
+
+
+def test_verify_and_evaluate_say_what_a_phone_would_miscompute():
+    m = ModelBuilder()
+    model = m.build(cache_update(m))
+    text = str(qc.verify(model))
+    assert "[update-axis]" in text and text.endswith("But a phone gets it WRONG.")
+    rows = qc.evaluate(model, [model, repaired(model)[0]], [inputs_for(model)], layer_samples=0)
+    assert [row["obstacles"] for row in rows[1:]] == [1, 0] and "would miscompute" in str(rows)
+    assert rows.best is rows[2]
+
+
+def update_in_loop(shape, count=None):
+    """Each step writes position 1 along axis 1 or 2. With no `count`, that is an input."""
+    m, cache = ModelBuilder(), (1, 3, 16, 4)
+    graphs = test, body = m.subgraph(), m.subgraph()
+    (i, n, *_), (j, limit, old, new) = (
+        [g.input((), "int32"), g.input((), "int32"), g.input(cache), g.input(shape)] for g in graphs
+    )
+    test.set_outputs(test.op("LESS", [i, n], test.tensor((), "bool")))
+    step = body.op("ADD", [j, body.constant(1)], body.tensor((), "int32"))
+    start = body.constant([0, 1, 1, 0])
+    written = body.op("DYNAMIC_UPDATE_SLICE", [old, new, start], body.tensor(cache))
+    body.set_outputs([step, limit, written, new])
+    given = [m.constant(0), m.constant(count) if count else m.input((), "int32")]
+    results = [m.tensor((), "int32"), m.tensor((), "int32"), m.tensor(cache), m.tensor(shape)]
+    calls = {"cond_subgraph_index": test.index, "body_subgraph_index": body.index}
+    return m.build(m.op("WHILE", [*given, m.input(cache), m.input(shape)], results, **calls)[2])
+
+
+def test_a_miscomputed_update_is_found_in_a_loops_body():
+    assert not qc.compile(update_in_loop((1, 1, 16, 4))).summary.miscomputed
+    result = qc.optimize(update_in_loop((1, 3, 1, 4)))
+    for (found,) in (result.before.miscomputed, result.after.miscomputed):
+        assert (found.rule, found.subgraph, found.node) == ("update-axis", 2, 1)
+        assert "optimize" not in found.remedy
+    assert "[update-axis]" in str(result)
+
+    result = qc.optimize(model := update_in_loop((1, 3, 1, 4), count=2))
+    assert (len(result.before.miscomputed), result.after.miscomputed) == (1, ())
+    assert_kept(outputs_of(result.model, inputs_for(model)), outputs_of(model, inputs_for(model)))
 
 
 def choice(m, kind, x, y):

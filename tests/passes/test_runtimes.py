@@ -150,6 +150,10 @@ def test_an_obstacle_heads_the_summary_fails_strict_and_still_runs():
     with pytest.raises(qc.UnsupportedError, match=r"(?s)fails.*'<w>'.*\[per-channel-dequantize\]"):
         qc.compile(model, strict=True)
     assert not qc.compile(model, runtime="qnn").summary.obstacles
+    result = qc.verify(model)
+    assert result.ok and result.to_dict()["obstacles"] == [found]
+    assert "[per-channel-dequantize]. `qcompiler optimize` repairs" in str(result)
+    assert str(result).endswith("But the file FAILS to compile for a phone.")
 
 
 def test_a_long_name_is_abridged_in_the_text_alone():

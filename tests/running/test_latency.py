@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import qcompiler as qc
+from qcompiler.report import plots
 from qcompiler.targets import load_target
 from tests.support.models import ModelBuilder
 from tests.support.shared import ROOT, zoo_path
@@ -21,7 +22,7 @@ def test_a_chip_that_runs_none_of_a_model_takes_the_cpus_time():
     assert (summary.npu_ms, summary.latency_ms) == (0, summary.cpu_ms)
     least = summary.macs / cpu.int8_macs_per_ns / 1e6 + summary.nodes * cpu.node_us / 1e3
     assert least <= summary.cpu_ms < 2 * least
-    assert "on the CPU (uncalibrated: no error was measured for the CPU, which takes 100%" in str(
+    assert "CPU (accuracy unknown: no error was measured for the CPU, which takes 100%" in str(
         summary
     )
     figures = {row["figure"]: row for row in qc.compare(whole, none).figures}
@@ -48,7 +49,7 @@ def test_a_blob_keeps_the_cpu_of_its_target():
         ({"hvx_threads": 1}, "fewer HVX threads"),
         ({"performance_mode": "balance"}, "clocks below burst"),
         ({"target": "sm7550"}, "borrowed from qcs6490"),
-        ({"target": "sm8250"}, "this target"),
+        ({"target": "sm8250"}, "this target, which is uncalibrated"),
         ({"target": ROOT / "tests/released/1/target.toml"}, "of an earlier release"),
     ],
 )
@@ -83,3 +84,15 @@ def test_a_copy_of_a_target_file_keeps_its_error_until_a_figure_is_edited(tmp_pa
     path.write_text(re.sub(r"clock_ghz = .*", "clock_ghz = 3.0", text))
     summary = qc.compile(MODEL, runtime="qnn", target=path).summary
     assert summary.latency_error is None and "edited" in summary.latency_caveat
+
+
+def test_the_roofline_of_float16_products_has_the_fp16_peak():
+    m = ModelBuilder()
+    sides = [m.input((1, 1024, 1024), "float16") for _ in range(2)]
+    model = m.build(m.op("BATCH_MATMUL", sides, m.tensor((1, 1024, 1024), "float16")))
+    half = qc.compile(model, runtime="qnn", strict=True, optimization="prepare")
+    machine = load_target("sm8650").machine
+    peak = machine.hmx_fp16_macs + machine.hvx_macs * machine.hvx_threads
+    assert half.summary.roofline_cycles == int(1024**3 / peak + machine.graph_cycles)
+    limit = plots.roofline(half.report._analysis).renderers[-1]
+    assert limit.data_source.data["y"][-1] == machine.hmx_fp16_macs

@@ -13,5 +13,5 @@ def without_hint(remedy: str) -> str:
 
 
 def allowance_in(remedy: str) -> str | None:
-    found = re.match(r"`qcompiler optimize --allow (\w+)`", remedy)
+    found = re.match(r"`qcompiler optimize --allow ([\w,]+)`", remedy)
     return found and found[1]

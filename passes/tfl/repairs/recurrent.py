@@ -13,7 +13,7 @@ from xdsl.ir import SSAValue
 from qcompiler.dialects import tfl
 from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.faults import tensor_of
-from qcompiler.passes.tfl.repairs.repair import Replacement, repair
+from qcompiler.passes.tfl.repairs.repair import BOTH, Replacement, repair
 from qcompiler.passes.tfl.repairs.state import Carried
 from qcompiler.qhpi import Array
 from qcompiler.tflite.constants import real_values
@@ -180,7 +180,7 @@ def can_unroll(op: Any, b: Edit) -> bool:
     )
 
 
-def _is_float(op: Any) -> bool:
+def is_float(op: Any) -> bool:
     return all(element_of(value) == "FLOAT32" for value in op.inputs if value)
 
 
@@ -189,16 +189,15 @@ def _is_float(op: Any) -> bool:
 )
 def unroll_layer(op: Any, b: Edit) -> Replacement:
     """A float LSTM, RNN or SVDF -> FULLY_CONNECTED, LOGISTIC, TANH and MUL for each step"""
-    return _LAYERS[op.op](op, b) if can_unroll(op, b) and _is_float(op) else None
+    return _LAYERS[op.op](op, b) if can_unroll(op, b) and is_float(op) else None
 
 
 @repair(
     " ".join(_LAYERS),
     "unroll in floats, which may move a result by some steps, and pass the state in and out",
     when="always",
-    allow="interface",
-    rounds=True,
+    allow=BOTH,
 )
 def unroll_quantized_layer(op: Any, b: Edit) -> Replacement:
     """An LSTM, RNN or SVDF with integer weights -> the same steps on the weights' real values"""
-    return _LAYERS[op.op](op, b) if can_unroll(op, b) and not _is_float(op) else None
+    return _LAYERS[op.op](op, b) if can_unroll(op, b) and not is_float(op) else None

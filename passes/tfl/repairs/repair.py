@@ -15,6 +15,9 @@ from qcompiler.passes.tfl.repairs.edit import Edit
 from qcompiler.passes.tfl.repairs.mender import Mender
 
 ALLOWANCES = ("rounding", "interface")
+BOTH = ",".join(ALLOWANCES)
+NEEDS = (None, *ALLOWANCES, BOTH)
+"""What a repair may need, as `--allow` takes it, the least first."""
 WHOLE_SUBGRAPH = "subgraph"
 When = Literal["always", "first", "refused", "faster", "tidy"]
 Replacement: TypeAlias = Any
@@ -50,15 +53,13 @@ class Repair(RewritePattern):
     - tidy: the same, but only in a subgraph that another repair has changed.
     """
     allow: str | None = None
-    """What the user must allow. Without "rounding", the proof wants the same results."""
+    """One of `NEEDS`. Without "rounding", the proof wants the same results."""
     needs_shapes: bool = True
     """False for one that is right at any size. It also runs in the bodies of loops."""
-    rounds: bool = False
-    """Whether the proof is as lenient as for "rounding", under another allowance."""
 
     def __post_init__(self) -> None:
-        if self.allow not in (None, *ALLOWANCES):
-            raise OptionError(f"allow is {self.allow!r}: choose from {', '.join(ALLOWANCES)}")
+        if self.allow not in NEEDS:
+            raise OptionError(f"allow is {self.allow!r}: choose from {NEEDS}")
         if self.when not in get_args(When):
             raise OptionError(f"when is {self.when!r}: choose from {', '.join(get_args(When))}")
 
@@ -67,8 +68,16 @@ class Repair(RewritePattern):
         Mender(cast(ModuleOp, op.get_toplevel_object())).visit(op, [self], rewriter)
 
     @property
+    def allowances(self) -> set[str]:
+        return {*allowances_in(self.allow)}
+
+    @property
     def is_builtin(self) -> bool:
         return self.build.__module__.startswith(f"{__package__}.")
+
+
+def allowances_in(allow: str | None) -> list[str]:
+    return allow.split(",") if allow else []
 
 
 def repair(ops: str, summary: str, **details: Any) -> Callable[[Build], Repair]:
@@ -92,4 +101,4 @@ def builtin_repairs() -> tuple[Repair, ...]:
 
 
 def chosen_repairs(allow: Collection[str], users: Iterable[Repair] = ()) -> list[Repair]:
-    return [own for own in (*users, *builtin_repairs()) if own.allow in (None, *allow)]
+    return [own for own in (*users, *builtin_repairs()) if own.allowances <= {*allow}]

@@ -46,7 +46,7 @@ def _mend_subgraph(mender: Mender, subgraph: tfl.SubgraphOp, repairs: Sequence[R
         [own for own in repairs if own.when == when and own not in whole]
         for when in ("always", "refused", "tidy", "faster")
     )
-    exact = [own for own in needed if own.allow != "rounding"]
+    exact = [own for own in needed if "rounding" not in own.allowances]
     _visit_whole(mender, subgraph, early)
     _sweep(mender, subgraph, always)
     _sweep(mender, subgraph, exact)

@@ -16,8 +16,14 @@ from qcompiler.passes.tfl.repairs.edit import Edit, element_of, shape_of
 from qcompiler.passes.tfl.repairs.hints import with_hint
 from qcompiler.passes.tfl.repairs.loops import harmless_branches, known_calls
 from qcompiler.passes.tfl.repairs.mender import Mender
-from qcompiler.passes.tfl.repairs.recurrent import can_unroll
-from qcompiler.passes.tfl.repairs.repair import ALLOWANCES, WHOLE_SUBGRAPH, chosen_repairs
+from qcompiler.passes.tfl.repairs.recurrent import can_unroll, is_float
+from qcompiler.passes.tfl.repairs.repair import (
+    ALLOWANCES,
+    BOTH,
+    NEEDS,
+    WHOLE_SUBGRAPH,
+    chosen_repairs,
+)
 from qcompiler.passes.tfl.repairs.state import movable_variables
 from qcompiler.runtime.manifest import Obstacle
 
@@ -54,7 +60,8 @@ def name_repairs(module: ModuleOp, views: Sequence[View]) -> None:
         if obstacle.rule in _ALWAYS_REPAIRED or is_folded:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, None))
         if obstacle.rule == "variable-tensor" and stateful and {*stateful} <= allowances.keys():
-            return replace(obstacle, remedy=with_hint(obstacle.remedy, "interface"))
+            allow = max((allowances[own] for own in stateful), key=NEEDS.index)
+            return replace(obstacle, remedy=with_hint(obstacle.remedy, allow))
         if obstacle.subgraph in initializers:
             return replace(obstacle, remedy=with_hint(obstacle.remedy, "interface"))
         if op in allowances:
@@ -77,7 +84,8 @@ def _with_state_or_loops(mender: Mender, views: Sequence[View]) -> dict[Any, str
         b = Edit(mender, PatternRewriter(view.ops[0]), view.ops[0])
         variables, _ = movable_variables(view.op, b) or ([], {})
         layers = (op for op in view.ops if can_unroll(op, b))
-        found |= dict.fromkeys([*variables, *layers], "interface")
+        found |= dict.fromkeys(variables, "interface")
+        found |= {op: "interface" if is_float(op) else BOTH for op in layers}
         calls = (op for op in view.ops if op.op in ("WHILE", "IF"))
         found |= {
             op: None for op in calls if known_calls(op, b) is not None or harmless_branches(op, b)

@@ -18,6 +18,7 @@ from qcompiler.report.records import Records
 from qcompiler.report.text import counted, echo, printable
 from qcompiler.targets import Target, load_target
 from qcompiler.targets.ranges import figure_ranges
+from qcompiler.targets.target import LEAST_FAMILIES
 from qcompiler.targets.writer import target_text
 
 _SPREAD = Spread(shared=0.0, chip=0.7, unit=0.4, own=0.25)
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     compiling = tqdm(rows, unit="compile", leave=False, disable=None)
     cases = [calibrate.compile_case(row, start, runtime=arguments.runtime) for row in compiling]
     starts, pairs = {start.name: start}, []
-    if len({row.family for row in rows}) >= calibrate.LEAST_FAMILIES:
+    if len({row.family for row in rows}) >= LEAST_FAMILIES:
         pairs = list(zip(cases, calibrate.left_out(cases, starts, _SPREAD), strict=True))
     machine = calibrate.fit_without(None, cases, starts, _SPREAD)[start.name]
     target = calibrate.calibrated(start, machine, pairs)
@@ -107,9 +108,7 @@ def _verdict(target: Target, start: Target, count: int, output: str | None) -> s
             )
         )
     else:
-        lines.append(
-            f"No error is stated: that takes {calibrate.LEAST_FAMILIES} families of models."
-        )
+        lines.append(f"No error is stated: that takes {LEAST_FAMILIES} families of models.")
     if at_limit := _at_limit(target):
         lines.append(f"At an end of their ranges: {', '.join(at_limit)}.")
     lines.append(
