@@ -114,7 +114,7 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
                 if (is_tall && is_wide) ADD_PRODUCTS(3, 5, 7);
             }
             fetch_ahead(&p->ahead, lines);
-            fetch_ahead(&p->next.source, pace);
+            fetch_streams(&p->next, pace);
         }
         STORE_SUMS(0, upper);
         if (is_tall) STORE_SUMS(2, lower);

@@ -31,8 +31,8 @@ struct plan {
     int64_t *offsets, *sources;
     words *panel, *sums;
     wide_sums *totals;
-    struct load next; // What is left of this thread's share of the next load.
-    float next_rate;  // Its bytes for each step of each pixel.
+    struct streams next; // What is left of this thread's share of the next load.
+    float next_rate;     // Its bytes for each step of each pixel.
     enum method method;
     void *workings; // A `struct winograd`, or the weights of AMX's chunks.
     ON_AMX(struct tiling tiling;)
@@ -248,7 +248,7 @@ AVX2 static inline void find_pixel_excess(const struct convolution *c, struct pl
 #endif
 
 INLINE const uint8_t *panel_of(const struct convolution *c, const uint8_t *weights, int64_t steps,
-                               words *panel, words *excess, const uint8_t *next, int byte,
+                               words *panel, words *excess, struct streams *next, int byte,
                                enum arithmetic kind, enum set set) {
     ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2)
                     return quad_panel_avxvnni(c, weights, steps, panel, excess);)
@@ -283,12 +283,6 @@ INLINE void tile_patch(const struct convolution *c, struct plan *p, struct patch
 }
 #endif
 
-INLINE struct load take_load(struct plan *p, int64_t work) {
-    struct load taken = {p->next.source, p->next_rate * work};
-    p->next.source += taken.bytes;
-    return taken;
-}
-
 INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch patch, int by_amx,
                        int has_pixel_excess, enum activations activations, enum arithmetic kind,
                        enum set set) {
@@ -308,18 +302,18 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
     int by_winograd = has_winograd(activations, kind) && p->method == BY_WINOGRAD;
     if (by_winograd)
         winograd_sums(c, p->workings, patch, weights, p->tap_steps, lanes, sums,
-                      take_load(p, count * p->steps), kind, set);
+                      take_streams(&p->next, p->next_rate * count * p->steps), kind, set);
     for (int64_t step = 0; !by_winograd && step < p->steps; step += PANEL_STEPS) {
         product.offsets = p->offsets + step;
         product.steps = MIN(p->steps - step, PANEL_STEPS);
-        product.next = take_load(p, count * product.steps);
+        product.next = take_streams(&p->next, p->next_rate * count * product.steps);
         product.accumulates = step && activations != OF_SHORTS;
         for (int byte = 0; byte <= (activations == OF_SHORTS && c->weight_type == INT16); byte++) {
             const uint8_t *from = c->bits ? (uint8_t *)p->panel : weights + step * step_bytes;
             if (c->bits) widen_narrow(c, matrix, step, product.steps, p->tap_steps, p->panel, kind);
             int keeps_halves = by_amx && c->weight_type == FLOAT16;
             // With few pixels, it is the panel that takes the time.
-            const uint8_t *next = count < 6 && product.next.bytes ? product.next.source : NULL;
+            struct streams *next = count < 6 && product.next.bytes ? &product.next : NULL;
             product.panel = keeps_halves ? from
                 : panel_of(c, from, product.steps, p->panel, &excess, next, byte, kind, set);
             product.ahead_bytes = c->bits ? 0 : product.steps * step_bytes;
@@ -356,8 +350,8 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
     int64_t down = pieces_of(c->output.height, p.height);
     int64_t item = share_start(items, part, parts), end = share_start(items, part + 1, parts);
     int64_t pixels = c->output.batches * c->output.height * c->output.width;
-    p.next.source = c->next.source + share_start(c->next.bytes, part, parts);
-    p.next_rate = (float)c->next.bytes / (pixels * groups * p.steps);
+    p.next = streams_of(c->next, part, parts);
+    p.next_rate = (float)p.next.bytes * parts / (pixels * groups * p.steps);
     while (item < end) {
         int64_t place = item / groups, top = place / across % down * p.height;
         int64_t left = place % across * p.width;

@@ -49,10 +49,10 @@ AVX2 static inline void widen_quads_avx2(const uint8_t *from, int64_t steps, wor
 
 // The host's own conversion. Returns 0 if that was wrong for any half.
 AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, words *panel,
-                                           const uint8_t *next) {
+                                           struct streams *next) {
     __m256i top = _mm256_set1_epi16(TOP_EXPONENT), highest = {0};
     for (int64_t step = 0; step < steps; step++, from += 2 * LANES) {
-        if (next) fetch_ahead(&next, 1);
+        if (next && step % STREAMS == 0) fetch_streams(next, 1);
         UNROLLED for (int v = 0; v < 4; v++)
             ((__m256 *)&panel[step])[v] = _mm256_cvtph_ps(_mm_loadu_si128((void *)(from + 16 * v)));
         UNROLLED for (int v = 0; v < 2; v++)
@@ -92,10 +92,10 @@ INLINE void split_pairs(const uint8_t *restrict from, int64_t steps, words *rest
 
 // It fetches as many bytes from `next`, unless that is NULL.
 INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *restrict panel,
-                         const uint8_t *next, enum set set) {
+                         struct streams *next, enum set set) {
     ON_X86(if (set == SET_AVX2 && widen_ordinary_avx2(from, steps, panel, next)) return;)
     for (int64_t step = 0; step < steps; step++) {
-        if (next) fetch_ahead(&next, 1);
+        if (next && step % STREAMS == 0) fetch_streams(next, 1);
         const uint16_t *halves = (const uint16_t *)from + step * LANES;
         ON_X86(if (set >= SET_AVX512) widen_halves_avx512(panel[step].floats, halves);)
         ON_X86(if (set == SET_AVX2) widen_halves_avx2(panel[step].floats, halves);)

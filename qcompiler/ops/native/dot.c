@@ -21,11 +21,11 @@ struct tile {
     const uint8_t *rows, *x;
     const float *scales; // One for each word of each row.
     int64_t count, row_pitch, scale_pitch, x_pitch, first, end;
-    int64_t ahead; // From each vector of the matrix to one that is fetched meanwhile.
-    words *sums;   // For each row of the input.
+    words *sums; // For each row of the input.
+    struct streams next; // Each step moves on by its `bytes`.
 };
 
-typedef void tile_function(const struct tile *, int inputs);
+typedef void tile_function(struct tile *, int inputs);
 
 struct tiles {
     int64_t vector_bytes, inputs;
@@ -88,7 +88,12 @@ struct plan {
     int64_t halves;   // 2 if the input is staged as high and low bytes, so that sums fit 32 bits.
     int64_t run;      // The steps whose sums are sure to fit.
     uint8_t *staged, *spare, *rows;
-    float *input_sums, *scales;
+    float *scales;
+    union input_sum {
+        float real;
+        int64_t whole;
+    } *input_sums;
+    struct streams next;
 };
 
 #define DEAL(type, planes)                                                          \
@@ -122,6 +127,32 @@ INLINE void load_row(const struct image *image, int64_t batch, int64_t y, int64_
     memset(to + depth * size, 0, bytes - depth * size);
 }
 
+// The sum of the row in `spare`, or of its magnitudes.
+INLINE int64_t sum_of_shorts(const struct plan *p, int of_magnitudes) {
+    const int16_t *values = (const int16_t *)p->spare;
+    int64_t total = 0;
+    for (int64_t first = 0, count = p->pitch / 2; first < count; first += INT16_MAX) {
+        int32_t some = 0;
+        for (int64_t c = first; c < MIN(first + INT16_MAX, count); c++)
+            some += of_magnitudes ? abs(values[c]) : values[c];
+        total += some;
+    }
+    return total;
+}
+
+// Chooses how to keep sums within 32 bits. A softmax's results are too small to overflow them.
+INLINE void size_runs(const struct dot *d, struct plan *p, int64_t batch, int64_t y, int type,
+                      enum set set) {
+    int is_small = d->bits == 16;
+    for (int64_t x = 0; !is_float(type) && is_small && x < d->input.width; x++) {
+        load_row(&d->input, batch, y, x, p->spare, p->pitch, d->input_zero, type, set);
+        is_small = sum_of_shorts(p, 1) <= UINT16_MAX;
+    }
+    int64_t terms = d->bits == 16 ? 256 : 1 << (16 - d->bits);
+    p->halves = !is_float(type) && d->bits == 16 && !is_small ? 2 : 1;
+    p->run = is_float(type) || is_small ? p->steps : terms * d->bits / (8 * p->tiles->vector_bytes);
+}
+
 INLINE void stage(const struct dot *d, const struct plan *p, int64_t batch, int64_t y, int type,
                   enum set set) {
     for (int64_t x = 0; x < d->input.width; x++) {
@@ -134,8 +165,9 @@ INLINE void stage(const struct dot *d, const struct plan *p, int64_t batch, int6
             for (int64_t c = p->pitch / 4 / LANES * LANES; c < p->pitch / 4; c++)
                 total += ((float *)p->spare)[c];
             EACH_LANE total += sums[lane];
-            p->input_sums[x] = total;
+            p->input_sums[x].real = total;
         }
+        if (!is_float(type) && d->bits < 16) p->input_sums[x].whole = sum_of_shorts(p, 0);
         if (p->halves == 1) {
             deal(p, to, p->spare, is_float(type));
             continue;
@@ -196,7 +228,7 @@ INLINE void finish(const struct dot *d, const struct plan *p, const struct row *
     for (int n = 0; n < d->table_rows; n++)
         load_some(&rows[n], d->table + 4 * (n * d->output.channels + group * LANES), results->lanes,
                   4, set);
-    float low = d->low, high = d->high, input_sum = p->input_sums[x];
+    float low = d->low, high = d->high, input_sum = p->input_sums[x].real;
     EACH_LANE {
         float sum = sums->floats[lane] - rows[2].floats[lane] * input_sum;
         sums->floats[lane] = clamp_float(sum * rows[1].floats[lane] + rows[0].floats[lane], low, high);
@@ -204,7 +236,7 @@ INLINE void finish(const struct dot *d, const struct plan *p, const struct row *
     store_floats(results, x, sums->floats, type, set);
 }
 
-INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch, int64_t y,
+INLINE void make_group(const struct dot *d, struct plan *p, int64_t batch, int64_t y,
                        int64_t group, int type, enum set set) {
     struct row results = row_of(&d->output, batch, y, group);
     int64_t count = results.lanes, pitch, staged = d->input.width * p->halves;
@@ -213,9 +245,7 @@ INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch,
     int inputs = staged == 1 ? 1 : p->tiles->inputs;
     words sums[MOST_INPUTS] = {0};
     struct tile t = {rows, .scales = p->scales, count, pitch, p->steps * p->tiles->vector_bytes / 4,
-                     p->pitch, .sums = sums};
-    if (group * LANES * pitch < d->next.bytes)
-        t.ahead = d->next.source + group * LANES * pitch - rows;
+                     p->pitch, .sums = sums, p->next};
     for (int64_t at = 0; at < staged; at += inputs) {
         int64_t totals[MOST_INPUTS][LANES];
         t.x = p->staged + at * p->pitch;
@@ -228,10 +258,13 @@ INLINE void make_group(const struct dot *d, const struct plan *p, int64_t batch,
             }
         }
         for (int i = 0; i < MIN(inputs, staged - at); i += p->halves) {
+            if (!is_float(type) && d->bits < 16)
+                EACH_LANE totals[i][lane] -= p->input_sums[at + i].whole * (1 << (d->bits - 1));
             if (p->halves == 2) EACH_LANE totals[i][lane] += 256 * totals[i + 1][lane];
             finish(d, p, &results, (at + i) / p->halves, group, totals[i], &sums[i], type, set);
         }
     }
+    p->next = t.next;
 }
 
 INLINE uint32_t dot(const struct dot *d, uint32_t part, uint32_t parts, const struct tiles *tiles,
@@ -243,25 +276,32 @@ INLINE uint32_t dot(const struct dot *d, uint32_t part, uint32_t parts, const st
         (d->blocks ? tiles->of_blocks : is_real ? tiles->of_reals : tiles->of_integers)[kind],
         .planes = (is_real ? 32 : 16) / bits,
         .steps = (d->input.channels * bits + 8 * vector - 1) / (8 * vector),
-        .halves = bits == 16 ? 2 : 1,
     };
     p.pitch = p.steps * p.planes * vector;
-    p.run = is_real ? p.steps : (bits == 16 ? 256 : 1 << (16 - bits)) * bits / (8 * vector);
-    int64_t staged = round_up(d->input.width * p.halves, MOST_INPUTS) * p.pitch;
+    int64_t staged = round_up(d->input.width * (bits == 16 ? 2 : 1), MOST_INPUTS) * p.pitch;
     int64_t slack = 2 * sizeof(words), rows = round_up(LANES * p.steps * vector, 64) + slack;
-    if (!(p.staged = scratch(staged + p.pitch + slack + 2 * rows + 4 * d->input.width)))
+    if (!(p.staged = scratch(staged + p.pitch + slack + 2 * rows + 8 * d->input.width)))
         return OUT_OF_MEMORY;
     p.spare = p.staged + staged;
     p.rows = p.spare + p.pitch + slack;
     p.scales = (float *)(p.rows + rows);
-    p.input_sums = (float *)(p.rows + 2 * rows);
-    int64_t used = d->input.width * p.halves * p.pitch;
-    if (used > p.pitch) memset(p.staged + used, 0, staged - used);
-
+    p.input_sums = (union input_sum *)(p.rows + 2 * rows);
     int64_t groups = groups_of(&d->output), height = d->output.height, last = -1;
-    EACH_OF_SHARE(item, d->output.batches * height * groups) {
+    int64_t items = d->output.batches * height * groups;
+    p.next = streams_of(d->next, part, parts);
+    int64_t each_item = p.next.bytes / MAX(items / parts, 1);
+    if (!each_item) p.next.at = p.staged; // Where nothing is mapped, a prefetch is slow.
+    EACH_OF_SHARE(item, items) {
         int64_t matrix = item / groups;
-        if (matrix != last) stage(d, &p, matrix / height, matrix % height, type, set);
+        if (matrix != last) {
+            size_runs(d, &p, matrix / height, matrix % height, type, set);
+            int64_t inputs = d->input.width * p.halves;
+            if (inputs > 1)
+                memset(p.staged + inputs * p.pitch, 0, (-inputs & (MOST_INPUTS - 1)) * p.pitch);
+            stage(d, &p, matrix / height, matrix % height, type, set);
+            int64_t steps = LANES / ROWS * p.steps * ((inputs + tiles->inputs - 1) / tiles->inputs);
+            p.next.bytes = MIN((each_item + steps - 1) / steps, 64);
+        }
         make_group(d, &p, matrix / height, matrix % height, item % groups, type, set);
         last = matrix;
     }

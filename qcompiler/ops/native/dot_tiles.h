@@ -3,10 +3,11 @@
 //     and FOLD(a, b, add), which adds the neighbouring lanes of `a`, and then those of `b`.
 //
 // A vector of packed weights has several "planes": the first value of each word, the second, and so
-// on. Shifts take one out, and the input has been staged in the same order.
+// on. Shifts take one out, and the input has been staged in the same order. For integer
+// inputs they come out unsigned, too high by half their range, which takes fewer shifts.
 
 typedef int32_t SET(ints) __attribute__((vector_size(VECTOR_BYTES), may_alias, aligned(1)));
-typedef int16_t SET(shorts) __attribute__((vector_size(VECTOR_BYTES), may_alias, aligned(1)));
+typedef uint16_t SET(shorts) __attribute__((vector_size(VECTOR_BYTES), may_alias, aligned(1)));
 typedef float SET(reals) __attribute__((vector_size(VECTOR_BYTES), may_alias, aligned(1)));
 #define INTS SET(ints)
 #define SHORTS SET(shorts)
@@ -14,7 +15,8 @@ typedef float SET(reals) __attribute__((vector_size(VECTOR_BYTES), may_alias, al
 
 TARGET INLINE INTS SET(plane)(INTS packed, int plane, int bits, int is_real) {
     if (bits == (is_real ? 32 : 16)) return packed;
-    if (!is_real) return (INTS)((SHORTS)packed << (16 - bits - bits * plane) >> (16 - bits));
+    uint16_t most = (1 << bits) - 1, signs = UINT16_MAX / most << (bits - 1);
+    if (!is_real) return (INTS)(((SHORTS)packed ^ signs) >> bits * plane & most);
     return (INTS) __builtin_convertvector(packed << (32 - bits - bits * plane) >> (32 - bits), REALS);
 }
 
@@ -23,7 +25,7 @@ TARGET INLINE INTS SET(add)(INTS a, INTS b, int is_real) {
     return a + b;
 }
 
-TARGET INLINE void SET(tile)(const struct tile *t, int64_t top, int bits, int is_real,
+TARGET INLINE void SET(tile)(struct tile *t, int64_t top, int bits, int is_real,
                              int is_scaled, int inputs) {
     int planes = (is_real ? 32 : 16) / bits, count = inputs * ROWS;
     INTS sums[INPUTS * ROWS];
@@ -35,10 +37,10 @@ TARGET INLINE void SET(tile)(const struct tile *t, int64_t top, int bits, int is
         rows[row] = (const INTS *)(t->rows + own * t->row_pitch);
         scales[row] = (const REALS *)(t->scales + own * t->scale_pitch);
     }
-    for (int64_t step = t->first; step < t->end; step++) {
+    for (int64_t step = t->first; step < t->end; step++, t->next.at += t->next.bytes) {
         UNROLLED for (int row = 0; row < ROWS; row++) {
             const INTS *at = rows[row] + step;
-            __builtin_prefetch((const void *)((uintptr_t)at + t->ahead), 0, 2);
+            fetch_stream(&t->next, row % STREAMS);
             INTS packed = *(const volatile INTS *)at; // Or the compiler loads it for each plane.
             _Pragma("GCC unroll 16") for (int plane = 0; plane < planes; plane++) {
                 INTS weights = SET(plane)(packed, plane, bits, is_real);
@@ -59,12 +61,13 @@ TARGET INLINE void SET(tile)(const struct tile *t, int64_t top, int bits, int is
 }
 
 #define TILES(name, ...)                                                                      \
-    TARGET __attribute__((noinline)) static void SET(name)(const struct tile *t, int inputs) { \
-        const struct tile own = *t; /* A copy, which no store can alias. */                   \
+    TARGET __attribute__((noinline)) static void SET(name)(struct tile *t, int inputs) {      \
+        struct tile own = *t; /* A copy, which no store can alias. */                         \
         for (int64_t top = 0; top < own.count; top += ROWS) {                                 \
             if (inputs == 1) SET(tile)(&own, top, __VA_ARGS__, 1);                            \
             else SET(tile)(&own, top, __VA_ARGS__, INPUTS);                                   \
         }                                                                                     \
+        t->next = own.next;                                                                   \
     }
 TILES(int2, 2, 0, 0)
 TILES(int4, 4, 0, 0)

@@ -18,12 +18,6 @@ INLINE int64_t share_start(int64_t count, uint32_t part, uint32_t parts) {
     return count * part / parts;
 }
 
-// As `RuntimeHandle.next_load`.
-struct load {
-    const uint8_t *source;
-    int64_t bytes;
-};
-
 #define KERNEL_FOR(name, set, target)                                                \
     target uint32_t name##_##set(const void *arguments, uint32_t part, uint32_t parts) { \
         return name(arguments, part, parts);                                         \

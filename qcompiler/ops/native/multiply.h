@@ -5,6 +5,7 @@
 #pragma once
 
 #include "pixels.h"
+#include "prefetch.h"
 
 // What a word holds. AVX2's own byte product saturates, so only VNNI takes QUADS.
 enum arithmetic { QUADS, PAIRS, FLOATS, ROUNDED_FLOATS };
@@ -24,13 +25,13 @@ struct product {
     int64_t has_fours;    // Whether each four steps take neighbouring words.
     const uint8_t *ahead; // Weights that are wanted next, to be fetched meanwhile.
     int64_t ahead_bytes;
-    struct load next; // This product's share of the next load, likewise.
+    struct streams next; // This product's share of the next load, likewise.
 };
 
-#define MOST_AT_ONCE 16 // Prefetches. Any more would stall the products until memory answers.
+#define MOST_AT_ONCE 4 // Lines of each stream. Any more would stall the products until memory answers.
 
 // The cache lines that each of `turns` takes, to get through `bytes`.
-INLINE int64_t lines_of(uint32_t bytes, uint32_t turns) { return (bytes / 64 + turns - 1) / turns; }
+INLINE int64_t lines_of(uint32_t bytes, uint32_t turns) { return (bytes + 64 * turns - 1) / (64 * turns); }
 
 INLINE void fetch_ahead(const uint8_t **ahead, int64_t lines) {
     for (; lines; lines--, *ahead += 64) __builtin_prefetch(*ahead, 0, 2);
@@ -90,9 +91,11 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
         int64_t first = 0, count = p->pixel_count;                                                 \
         int64_t lines = lines_of(p->ahead_bytes, MAX(count / PIXELS, 1));                          \
         int64_t pace = MIN(lines_of(p->next.bytes, MAX(count / PIXELS, 1)), 2 * MOST_AT_ONCE);     \
-        const uint8_t *ahead = p->ahead, *next = p->next.source;                                   \
-        for (; count - first >= PIXELS; first += PIXELS)                                           \
-            fetch_ahead(&ahead, lines), fetch_ahead(&next, pace), name##_pixels(p, first, PIXELS); \
+        struct streams next = p->next;                                                             \
+        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS) {          \
+            fetch_ahead(&ahead, lines), fetch_streams(&next, pace);                                \
+            name##_pixels(p, first, PIXELS);                                                       \
+        }                                                                                          \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
         if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                            \
         if (count > first) name##_pixels(p, first, 1);                                             \

@@ -140,7 +140,7 @@ INLINE void transform_sums(const struct winograd *w, struct patch patch, words *
 // Gives the sums of one group of a patch whose inputs are transformed.
 INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struct patch patch,
                           const uint8_t *weights, int64_t tap_steps, int64_t lanes, words *sums,
-                          struct load load, enum arithmetic kind, enum set set) {
+                          struct streams load, enum arithmetic kind, enum set set) {
     int64_t offsets[WINOGRAD_STEPS], count = quartets_in(patch), pitch = term_pitch(c);
     int64_t tap_bytes = tap_steps * 2 * LANES;
     const uint8_t *quartets[MOST_QUARTETS];
@@ -160,7 +160,7 @@ INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struc
             product.ahead = next + term * tap_bytes;
             product.ahead_bytes = term < 9 ? product.steps * 2 * LANES : 0;
             multiply(&product, kind, set);
-            product.next.source += product.next.bytes;
+            product.next.at += product.next.bytes;
         }
     }
     transform_sums(w, patch, sums, kind);
