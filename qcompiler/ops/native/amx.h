@@ -92,7 +92,7 @@ AVX512 INLINE void split_weights(const uint8_t *from, int64_t steps, int are_hal
 INLINE void multiply_tiles(const struct tiling *t, struct product *p, const struct chunk *chunks,
                            int64_t count, int accumulates, int64_t pace, enum arithmetic kind) {
     int is_wide = p->lanes > TILE;
-    int64_t stride = t->stride, lines = lines_of(p->ahead_bytes, count * ((t->count + 1) / 2));
+    int64_t stride = t->stride;
     for (int64_t n = 0; n < t->count; n += 2) {
         int is_tall = n + 1 < t->count;
         int32_t *upper = p->sums[n * TILE].ints, *lower = upper + TILE * LANES;
@@ -113,7 +113,6 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
                 if (is_wide) ADD_PRODUCTS(1, 4, 7);
                 if (is_tall && is_wide) ADD_PRODUCTS(3, 5, 7);
             }
-            fetch_ahead(&p->ahead, lines);
             fetch_streams(&p->next, pace);
         }
         STORE_SUMS(0, upper);
@@ -127,7 +126,7 @@ INLINE void multiply_tiles(const struct tiling *t, struct product *p, const stru
 AVX512 static inline void multiply_amx(const struct tiling *t, struct product *p, words *spare,
                                        int are_halves, enum arithmetic kind) {
     int64_t turns = (p->steps + TILE - 1) / TILE * ((t->count + 1) / 2);
-    int64_t pace = MIN(lines_of(p->next.bytes, turns), MOST_AT_ONCE);
+    int64_t pace = pace_of(&p->next, turns, 4);
     for (int64_t step = 0; step < p->steps;) {
         struct chunk chunks[CHUNKS_AT_ONCE];
         int accumulates = p->accumulates || step;

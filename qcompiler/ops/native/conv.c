@@ -299,6 +299,8 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
     words excess = {0}, *restrict sums = p->sums;
     wide_sums *restrict totals = p->totals;
     if (activations == OF_SHORTS) memset(totals, 0, count * sizeof *totals);
+    if (activations == OF_FLOATS && c->output.is_flat) // The host foresees no such strides.
+        EACH_PIXEL(&c->output, patch, __builtin_prefetch(pixel_at(&row, x), 0, 2));
     int by_winograd = has_winograd(activations, kind) && p->method == BY_WINOGRAD;
     if (by_winograd)
         winograd_sums(c, p->workings, patch, weights, p->tap_steps, lanes, sums,
@@ -316,8 +318,6 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
             struct streams *next = count < 6 && product.next.bytes ? &product.next : NULL;
             product.panel = keeps_halves ? from
                 : panel_of(c, from, product.steps, p->panel, &excess, next, byte, kind, set);
-            product.ahead_bytes = c->bits ? 0 : product.steps * step_bytes;
-            product.ahead = from + product.ahead_bytes;
             ON_AMX(if (by_amx) multiply_amx(&p->tiling, &product, p->workings, keeps_halves, kind);)
             if (!by_amx) multiply(&product, kind, set);
             if (activations == OF_SHORTS)

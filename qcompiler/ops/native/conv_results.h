@@ -41,15 +41,16 @@ INLINE struct stretch *list_stretches(const struct image *output, struct patch p
 enum scaled { ONCE, TWICE, BY_REALS };
 
 // Defines `scale_bytes_SET`. It makes four vectors at a time, which may take a spare row of sums.
+// Of a shallow group, only the first half of each pixel is worked out.
 #define SCALE_BYTES(set, target, vector, mm)                                                       \
     target INLINE void scale_stretches_##set(                                                      \
         const words *sums, const words *bias, const struct scaling *table, const double *reals,    \
-        enum scaled how, struct output_range range, const struct stretch *stretch,                 \
-        const struct stretch *end) {                                                               \
+        struct output_range range, const struct stretch *stretch, const struct stretch *end,       \
+        enum scaled how, int is_shallow) {                                                         \
         enum { ROW = sizeof(words) / sizeof(vector) };                                             \
         typedef vector __attribute__((aligned(1))) stored;                                         \
         struct shortcut_##set by[ROW];                                                             \
-        vector add[ROW], s[4];                                                                     \
+        vector add[ROW], s[4] = {0};                                                               \
         UNROLLED for (int v = 0; v < ROW; v++) {                                                   \
             by[v] = load_shortcut_##set(table, v * LANES / ROW);                                   \
             add[v] = ((const vector *)bias)[v];                                                    \
@@ -58,6 +59,7 @@ enum scaled { ONCE, TWICE, BY_REALS };
             const vector *from = (const vector *)sums, *stop = from + stretch->pixels * ROW;       \
             for (uint8_t *to = stretch->to; from < stop; from += 4, to += sizeof(vector)) {        \
                 UNROLLED for (int i = 0; i < 4; i++) {                                             \
+                    if (is_shallow && i % ROW >= ROW / 2) continue;                                \
                     s[i] = mm##_add_epi32(from[i], add[i % ROW]);                                  \
                     s[i] = how == BY_REALS ? scale_float_##set(s[i], reals + i % ROW * LANES / ROW)\
                                            : scale_##set(s[i], &by[i % ROW], how == ONCE);         \
@@ -66,15 +68,14 @@ enum scaled { ONCE, TWICE, BY_REALS };
             }                                                                                      \
         }                                                                                          \
     }                                                                                              \
-    target static inline void scale_bytes_##set(                                                   \
+    target __attribute__((noinline)) static void scale_bytes_##set(                                \
         const words *sums, const words *bias, const struct scaling *table, const double *reals,    \
-        enum scaled how, struct output_range range, const struct stretch *stretch,                 \
-        const struct stretch *end) {                                                               \
-        if (how == ONCE)                                                                           \
-            scale_stretches_##set(sums, bias, table, reals, ONCE, range, stretch, end);            \
-        else if (how == TWICE)                                                                     \
-            scale_stretches_##set(sums, bias, table, reals, TWICE, range, stretch, end);           \
-        else scale_stretches_##set(sums, bias, table, reals, BY_REALS, range, stretch, end);       \
+        struct output_range range, const struct stretch *stretch, const struct stretch *end,       \
+        enum scaled how, int is_shallow) {                                                         \
+        UNROLLED for (enum scaled each = ONCE; each <= BY_REALS; each++)                           \
+            UNROLLED for (int half = 0; half < 2; half++)                                          \
+                if (how == each && is_shallow == half)                                             \
+                    scale_stretches_##set(sums, bias, table, reals, range, stretch, end, each, half); \
     }
 
 SCALE_BYTES(avx512, AVX512, __m512i, _mm512)
@@ -91,9 +92,9 @@ INLINE void scale_bytes(const struct convolution *c, words *restrict sums, int l
 #if defined(__x86_64__)
     enum scaled how = is_real ? BY_REALS : rounds_once(table, lanes, range) ? ONCE : TWICE;
     if (set >= SET_AVX512)
-        return scale_bytes_avx512(sums, bias, table, reals, how, range, stretch, end);
+        return scale_bytes_avx512(sums, bias, table, reals, range, stretch, end, how, lanes <= 16);
     if (set == SET_AVX2)
-        return scale_bytes_avx2(sums, bias, table, reals, how, range, stretch, end);
+        return scale_bytes_avx2(sums, bias, table, reals, range, stretch, end, how, lanes <= 16);
 #endif
     if (is_real) {
         EACH_STRETCH for (int64_t n = 0; n < stretch->pixels; n++) {

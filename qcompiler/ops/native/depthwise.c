@@ -33,9 +33,8 @@ struct weights {
     struct output_range range;
     int rounds_once;
     const uint8_t *taps[MAX_TAPS + 1]; // What each tap reads for the strip's first result.
-    int64_t count;
+    int64_t count, lanes;
     float results[HELD_PIXELS][LANES] ALIGNED, low, high; // The rest is for floats.
-    int64_t lanes;
 };
 
 INLINE struct output_range range_of(const struct depthwise *a) {
@@ -124,6 +123,8 @@ AVX512 static inline void byte_strip_avx512(const struct strip *strip, const str
     int64_t i = 0, taps = w->count, count = strip->count, x = strip->x;
 #define RESULTS(count) \
     byte_results_avx512(w, taps, i * step, step, count, once, range, &results, x + i, set)
+    for (; taps == 9 && i + TOGETHER <= count; i += TOGETHER)
+        byte_results_avx512(w, 9, i * step, step, TOGETHER, once, range, &results, x + i, set);
     for (; i + TOGETHER <= count; i += TOGETHER) RESULTS(TOGETHER);
     if (count - i == 3) RESULTS(3);
     if (count - i == 2) RESULTS(2);
@@ -132,11 +133,11 @@ AVX512 static inline void byte_strip_avx512(const struct strip *strip, const str
 }
 
 AVX2 INLINE __m256i byte_result_avx2(const struct weights *w, int64_t taps, int64_t at, int once,
-                                     struct output_range range) {
-    __m256i sums[4], words[2];
+                                     struct output_range range, int vectors) {
+    __m256i sums[4], words[2] = {0};
     for (int k = 0; k < 4; k++) sums[k] = ((const __m256i *)w->table.low.bias)[k];
     for (int64_t tap = 0; tap < taps; tap += 2) {
-        UNROLLED for (int k = 0; k < 4; k += 2) {
+        UNROLLED for (int k = 0; k < vectors; k += 2) {
             const __m256i *weights = (const __m256i *)w->shorts[tap] + k;
             __m256i first = ((const __m256i *)(w->taps[tap] + at))[k / 2];
             __m256i second = ((const __m256i *)(w->taps[tap + 1] + at))[k / 2];
@@ -150,7 +151,7 @@ AVX2 INLINE __m256i byte_result_avx2(const struct weights *w, int64_t taps, int6
             KEEP_IN_REGISTER(sums[k + 1]);
         }
     }
-    for (int k = 0; k < 4; k += 2) {
+    for (int k = 0; k < vectors; k += 2) {
         __m256i packed = _mm256_packs_epi32(scale_avx2(sums[k], &w->by_avx2[k], once),
                                             scale_avx2(sums[k + 1], &w->by_avx2[k + 1], once));
         words[k / 2] = _mm256_adds_epi16(packed, _mm256_set1_epi16(range.zero));
@@ -167,7 +168,9 @@ AVX2 static inline void byte_strip_avx2(const struct strip *strip, const struct 
     for (int64_t x = strip->x, end = x + strip->count, taps = w->count, at = 0; x < end;) {
         uint8_t *to = pixel_at(&results, x);
         for (int64_t stop = run_end(&results, x, end); x < stop; x++, at += step) {
-            __m256i bytes = byte_result_avx2(w, taps, at, once, range);
+            __m256i bytes = w->lanes <= 16 ? byte_result_avx2(w, taps, at, once, range, 2)
+                           : taps == 9    ? byte_result_avx2(w, 9, at, once, range, 4)
+                                          : byte_result_avx2(w, taps, at, once, range, 4);
             store_some(to, &bytes, results.lanes, 1, SET_AVX2);
             to += results.pixel_bytes;
         }
@@ -180,13 +183,13 @@ INLINE void load_weights(const struct sliding *sliding, const struct strip *stri
     const struct depthwise *a = (const struct depthwise *)sliding;
     struct weights *w = state;
     struct row filter = row_of(&a->filter, 0, 0, strip->group);
-    w->count = sliding->down.kernel * sliding->across.kernel;
+    w->count = sliding->down.kernel * sliding->across.kernel, w->lanes = filter.lanes;
     if (is_float(type)) {
         for (int64_t tap = 0; tap < w->count; tap++)
             load_floats(&filter, tap, w->floats[tap], type, set);
         const float *bias = a->per_channel;
         load_some(w->bias, bias + strip->group * LANES, filter.lanes, 4, set);
-        w->low = a->low, w->high = a->high, w->lanes = filter.lanes;
+        w->low = a->low, w->high = a->high;
         if (w->lanes < LANES) memset(w->results, 0, sizeof w->results);
         return;
     }

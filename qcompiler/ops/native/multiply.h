@@ -22,20 +22,9 @@ struct product {
     const uint8_t *panel;
     words *sums; // A row for each pixel.
     int64_t pixel_count, steps, lanes, accumulates;
-    int64_t has_fours;    // Whether each four steps take neighbouring words.
-    const uint8_t *ahead; // Weights that are wanted next, to be fetched meanwhile.
-    int64_t ahead_bytes;
-    struct streams next; // This product's share of the next load, likewise.
+    int64_t has_fours;   // Whether each four steps take neighbouring words.
+    struct streams next; // This product's share of the next load, to be fetched meanwhile.
 };
-
-#define MOST_AT_ONCE 4 // Lines of each stream. Any more would stall the products until memory answers.
-
-// The cache lines that each of `turns` takes, to get through `bytes`.
-INLINE int64_t lines_of(uint32_t bytes, uint32_t turns) { return (bytes + 64 * turns - 1) / (64 * turns); }
-
-INLINE void fetch_ahead(const uint8_t **ahead, int64_t lines) {
-    for (; lines; lines--, *ahead += 64) __builtin_prefetch(*ahead, 0, 2);
-}
 
 typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
 
@@ -89,13 +78,10 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
     }                                                                                              \
     target __attribute__((noinline)) static void name(const struct product *p) {                   \
         int64_t first = 0, count = p->pixel_count;                                                 \
-        int64_t lines = lines_of(p->ahead_bytes, MAX(count / PIXELS, 1));                          \
-        int64_t pace = MIN(lines_of(p->next.bytes, MAX(count / PIXELS, 1)), 2 * MOST_AT_ONCE);     \
         struct streams next = p->next;                                                             \
-        for (const uint8_t *ahead = p->ahead; count - first >= PIXELS; first += PIXELS) {          \
-            fetch_ahead(&ahead, lines), fetch_streams(&next, pace);                                \
-            name##_pixels(p, first, PIXELS);                                                       \
-        }                                                                                          \
+        int64_t pace = pace_of(&next, MAX(count / PIXELS, 1), 8);                                  \
+        for (; count - first >= PIXELS; first += PIXELS)                                           \
+            fetch_streams(&next, pace), name##_pixels(p, first, PIXELS);                           \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
         if (count - first >= 2) name##_pixels(p, first, 2), first += 2;                            \
         if (count > first) name##_pixels(p, first, 1);                                             \

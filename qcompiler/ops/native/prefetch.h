@@ -28,6 +28,11 @@ INLINE struct streams take_streams(struct streams *all, int64_t bytes) {
     return (struct streams){all->at - bytes, bytes, all->apart};
 }
 
+// The lines of each stream to fetch at each of `turns`. Over `most` would stall the kernel.
+INLINE int64_t pace_of(const struct streams *s, uint32_t turns, int64_t most) {
+    return MIN(((uint32_t)s->bytes + 64 * turns - 1) / (64 * turns), most);
+}
+
 INLINE void fetch_stream(const struct streams *s, int stream) {
     __builtin_prefetch((const void *)((uintptr_t)s->at + stream * s->apart), 0, 2);
 }

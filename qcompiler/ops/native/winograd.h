@@ -151,14 +151,10 @@ INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struc
         product.steps = MIN(tap_steps - first, WINOGRAD_STEPS), product.accumulates = first;
         transform_weights(c, w, weights + first * 2 * LANES, tap_bytes, product.steps, kind, set);
         product.next.bytes = load.bytes * product.steps / (TERMS * tap_steps);
-        int64_t done = first + product.steps;
-        const uint8_t *next = weights + (done < tap_steps ? done * 2 * LANES : 9 * tap_bytes);
         for (int term = 0; term < TERMS; term++) {
             for (int64_t step = 0; step < product.steps; step++)
                 offsets[step] = term * (count | 1) * pitch + 4 * (first + step);
             product.panel = (const uint8_t *)w->panels[term], product.sums = w->sums[term];
-            product.ahead = next + term * tap_bytes;
-            product.ahead_bytes = term < 9 ? product.steps * 2 * LANES : 0;
             multiply(&product, kind, set);
             product.next.at += product.next.bytes;
         }
