@@ -31,6 +31,7 @@ _SHARED_LAUNCH_CYCLES = 100
 _SHARED_TRANSFER_CYCLES = 1_000
 _SHARED_PROGRAM_CYCLES = 20_000
 _SHORT_PROGRAM_CYCLES = 500_000
+_COPIED_BYTES = 64 << 10  # Asking NumPy for an address takes as long as copying so much.
 
 
 class Executor:
@@ -74,7 +75,7 @@ class Executor:
         """
         threads = min(checked_threads(threads), self._useful_threads)
         self._check_sizes(inputs)
-        if not (checked or observe) and self.takes_addresses:
+        if not (checked or observe) and self._edges and self._edge_bytes > _COPIED_BYTES:
             given = [np.ascontiguousarray(array) for array in inputs]
             results = [np.zeros(data.size, np.uint8) for data, _ in self._outputs]
             self.run_at([*map(address_of, given + results)], threads)
@@ -130,6 +131,7 @@ class Executor:
             (binder.arenas.bytes_of(buffer), id(binder.arenas.apart.get(buffer)) in kept)
             for buffer in program.outputs
         ]
+        self._edge_bytes = sum(program.buffers[at].size for at in program.inputs + program.outputs)
         transfers = {
             index: BoundTransfer(task, binder.arenas)
             for index, task in enumerate(program.tasks)

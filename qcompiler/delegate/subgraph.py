@@ -19,7 +19,8 @@ from qcompiler.errors import ExecutionError, ModelError, UnsupportedError
 from qcompiler.litert.graph import DelegateParams, LiveGraph
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
-from qcompiler.running.runner import Runner, RunOptions
+from qcompiler.running.options import RunOptions
+from qcompiler.running.runner import Runner
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.manifest import Graph
 from qcompiler.runtime.memory import Workspace

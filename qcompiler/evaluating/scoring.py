@@ -19,7 +19,7 @@ from qcompiler.litert.child import LiteRTError
 from qcompiler.litert.oracle import OracleResult
 from qcompiler.qhpi import Array
 from qcompiler.running.context import Context
-from qcompiler.running.runner import RunOptions
+from qcompiler.running.options import RunOptions
 
 _opened = threading.local()
 """A worker's contexts, kept from one batch to the next."""

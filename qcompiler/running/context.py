@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 from qcompiler.errors import PackageError
 from qcompiler.qhpi import DEFAULT_PACKAGE, Array
 from qcompiler.qhpi.package import Registry
+from qcompiler.running.options import RunOptions
 from qcompiler.running.packages import PackageSource, listed, portable, registry_of
 from qcompiler.running.tensors import Inputs, TensorSpec, arrange, spec_of
 from qcompiler.runtime.blob import Blob, blob_chunks, read_blob, write_blob
@@ -129,8 +130,6 @@ class Context:
         legal order, from `seed`. `cpu_kernels` are LiteRT's for the nodes that fall back:
         reference, optimized, default, or auto: reference for integers and default for the rest.
         """
-        from qcompiler.running.runner import RunOptions
-
         graph, arrays = self._arranged(inputs, signature)
         if self._kept:
             self._kept.note_run(graph, arrays)
@@ -164,8 +163,6 @@ class Context:
         self, inputs: Inputs, *, signature: str | None = None, checked: bool = False
     ) -> "list[InnerTensor]":
         """Run the same schedule from a fresh state, and return every node's results in order."""
-        from qcompiler.running.runner import RunOptions
-
         _, arrays, probe = self.probe(inputs, signature)
         return probe.read(arrays, RunOptions(_CORES, checked))
 
@@ -190,7 +187,9 @@ class Context:
             aliases = {name: graph.inputs.index(at) for name, at in names if at in graph.inputs}
             self._calls[signature] = graph, self.signature_inputs(signature), aliases
         graph, specs, aliases = self._calls[signature]
-        slots = self._kept.slots.get(graph.index, ()) if self._kept else ()
+        if not self._kept:
+            return graph, arrange(inputs, specs, aliases)
+        slots = self._kept.slots.get(graph.index, ())
         kept = {graph.inputs.index(slot.input): slot.array for slot in slots}
         return graph, arrange(inputs, specs, aliases, kept)
 

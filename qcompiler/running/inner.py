@@ -8,7 +8,8 @@ import numpy as np
 from qcompiler.qhpi import Array, ElementType, Tensor, fill_rank
 from qcompiler.qhpi.fp16 import convert
 from qcompiler.qhpi.package import Registry
-from qcompiler.running.runner import Runner, RunOptions
+from qcompiler.running.options import RunOptions
+from qcompiler.running.runner import Runner
 from qcompiler.running.tensors import TensorSpec, spec_of
 from qcompiler.runtime.blob import Blob
 from qcompiler.runtime.executor import Observer

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from qcompiler.errors import BlobError, OptionError
 from qcompiler.qhpi import Array
 from qcompiler.qhpi.package import Registry
 from qcompiler.running.kept import Slot, zero_of
+from qcompiler.running.options import RunOptions
 from qcompiler.running.tensors import TensorSpec, spec_of
 from qcompiler.runtime.binding import updated_in_place
 from qcompiler.runtime.blob import Blob
@@ -23,13 +24,6 @@ if TYPE_CHECKING:
     from qcompiler.litert.host import Host
 
 CPU_KERNELS = ("auto", "reference", "optimized", "default")
-
-
-class RunOptions(NamedTuple):
-    threads: int = 1
-    checked: bool = False
-    seed: int = 0
-    cpu_kernels: str = "auto"
 
 
 class Runner:
@@ -48,7 +42,10 @@ class Runner:
         self._workspace = workspace or Workspace()
         self._executors: dict[tuple[int, int], Executor] = {}
         self._results: dict[tuple[int, int], list[TensorSpec]] = {}
-        self._with_cpu_nodes = {g.index for g in blob.manifest.graphs if needs_litert(g)}
+        graphs = blob.manifest.graphs
+        self._with_cpu_nodes = {g.index for g in graphs if needs_litert(g)}
+        self._stateful = {g.index for g in graphs if any(p.state for p in g.partitions)}
+        self._one_program = {g.index for g in graphs if _is_one_program(g)}
         self._slots: Mapping[int, Sequence[Slot]] = {}
         self._variables: dict[tuple[int, int], Array] = {}
         """Those of graphs without CPU nodes. LiteRT holds the others'."""
@@ -62,7 +59,7 @@ class Runner:
             raise OptionError(f"cpu_kernels is {options.cpu_kernels!r}: choose from {choices}")
 
         slots = self._slots.get(graph.index, ())
-        is_stateful = slots or any(partition.state for partition in graph.partitions)
+        is_stateful = slots or graph.index in self._stateful
         if not is_stateful and graph.index not in self._with_cpu_nodes:
             return self._run_on_npu(graph, inputs, options)
         # A fork may copy a lock that is held, so each process takes its own.
@@ -100,6 +97,8 @@ class Runner:
     def _run_on_npu(
         self, graph: Graph, inputs: Sequence[Array], options: RunOptions
     ) -> list[Array]:
+        if graph.index in self._one_program:
+            return self.run_partition(graph, 0, inputs, options)
         values = dict(zip(graph.inputs, inputs, strict=True))
         fresh: set[int] = set()
         for number, partition in enumerate(graph.partitions):
@@ -141,6 +140,8 @@ class Runner:
             result.view(spec.dtype).reshape(spec.shape)
             for result, spec in zip(results, self._results[key], strict=True)
         ]
+        if not partition.state:
+            return results
         for index, values in zip(partition.state, results[len(partition.outputs) :], strict=True):
             inputs[partition.inputs.index(index)][...] = values
         return results[: len(partition.outputs)]
@@ -185,6 +186,11 @@ class Runner:
             graphs = self._blob.manifest.graphs
             hosts[kernels] = Host(bytes(remainder), graphs, cast(Kernels, kernels))
         return hosts[kernels]
+
+
+def _is_one_program(graph: Graph) -> bool:
+    edges = [(partition.inputs, partition.outputs) for partition in graph.partitions]
+    return edges == [(graph.inputs, graph.outputs)]
 
 
 def _store(array: Array, values: Array) -> Array:

@@ -54,7 +54,7 @@ def arrange(
 
     A list has every input, or only those without `defaults`.
     """
-    if isinstance(given, Mapping):
+    if type(given) is not list and isinstance(given, Mapping):
         given = _by_position(given, specs, aliases, defaults)
     elif isinstance(given, np.ndarray):
         given = [given]

@@ -10,7 +10,7 @@ import numpy as np
 from qcompiler.qhpi import Array, fp16
 from qcompiler.running.context import Context
 from qcompiler.running.inner import InnerTensor
-from qcompiler.running.runner import RunOptions
+from qcompiler.running.options import RunOptions
 from qcompiler.running.tensors import Inputs, spec_of
 from qcompiler.runtime.manifest import Graph
 from qcompiler.tflite.reader import ModelSource
