@@ -284,11 +284,23 @@ def test_products_with_rows_equal_their_twin(kernel):
         assert_equals_twin(rng, kernel, dot_operands(rng, kernel, bits, shape, depth), shape)
 
 
-@pytest.mark.parametrize(("bits", "lowest"), [(4, -120), (16, -32768)])
-def test_the_largest_products_with_rows_do_not_overflow(bits, lowest):
+@pytest.mark.parametrize("total", [65535, 65536])
+def test_rows_as_small_as_a_softmax_s_are_summed_at_once_without_overflow(total):
+    rng, kernel, shape = np.random.default_rng(0), dot.OPS[0].kernels[1], (1, 1, 3, 32)
+    inputs = dot_operands(rng, kernel, 16, shape, 1024)
+    values = np.full(1024, -64)
+    values[0] += 65536 - total
+    inputs[0].write(np.broadcast_to(values, inputs[0].shape)), inputs[1].write(-32768)
+    inputs[2] = placed(rng, kernel.inputs[2], scaling_table(np.zeros(32), 2.0**-17, 2, wide=True))
+    inputs[4].write([16, 2])
+    assert_equals_twin(rng, kernel, inputs, shape)
+
+
+@pytest.mark.parametrize(("bits", "stored"), [(2, 0x55), (4, 0x77), (4, -120), (16, -32768)])
+def test_the_largest_products_with_rows_do_not_overflow(bits, stored):
     rng, kernel, shape = np.random.default_rng(0), dot.OPS[0].kernels[1], (1, 1, 2, 32)
     inputs = dot_operands(rng, kernel, bits, shape, 20000)
-    inputs[0].write(-32768), inputs[1].write(lowest)
+    inputs[0].write(-32768), inputs[1].write(stored)
     table = scaling_table(np.zeros(32), 2.0 ** -(bits + 16), 2, wide=True)
     inputs[2] = placed(rng, kernel.inputs[2], table)
     inputs[4].write([bits, 2])

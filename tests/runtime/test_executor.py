@@ -69,6 +69,19 @@ def test_a_program_runs_on_the_callers_memory_and_then_on_its_own_again():
     assert np.array_equal(checked, RESIDUAL_RESULT + 2)
 
 
+def test_a_precomputation_is_told_of_the_next_large_load():
+    plan, told = Plan(), []
+    asks = kernel(precompute=lambda handle, *_: told.append(handle.next_load))
+    small, large = np.ones((1, 8, 8, 32), np.uint8), np.ones((1, 8, 8, 256), np.uint8)
+    x = plan.transfer(plan.constant(small), plan.tcm(0))
+    y = plan.launch(plan.tcm(1), x, kernel=asks)
+    plan.transfer(plan.constant(small), plan.tcm(2))
+    plan.transfer(plan.constant(large), plan.tcm(4, large.shape))
+    plan.launch(plan.tcm(3), y, kernel=asks)
+    plan.executor()
+    assert told == [(large.ctypes.data, large.size), (0, 0)]
+
+
 @st.composite
 def boxes(draw):
     extent, source, target, *starts = ([] for _ in range(5))

@@ -44,11 +44,11 @@ def bind_moves(handle: RuntimeHandle, target: Tensor, moves: Iterable[Move]) -> 
     """Return the call that makes `moves`, which must write different elements."""
     if handle.instruction_set == "numpy":
         return None
-    written, blocks = Addressing.of(target), _blocks(target)
+    written, blocks = _addressed(target)
     fields: list[int | Array] = []
     for source, index_map, start in moves:
-        source_blocks = _blocks(source)
-        for plan in plans(Addressing.of(source), written, index_map, start):
+        read, source_blocks = _addressed(source)
+        for plan in plans(read, written, index_map, start):
             fields += (source_blocks, *plan)
     return native_call(handle, "move", "move", blocks, target.type.size, len(fields) // 4, *fields)
 
@@ -104,7 +104,15 @@ def touched_bytes(tensor: Tensor, extent: Shape) -> int:
     return math.prod(extent) * tensor.type.size
 
 
-def _blocks(tensor: Tensor) -> Array:
+def _addressed(tensor: Tensor) -> tuple[Addressing, Array]:
+    """Return how a tensor's elements are found, and from which blocks' addresses."""
+    addressing = Addressing.of(tensor)
     if not tensor.is_indirect:
-        return np.array([tensor.address], np.int64)
-    return tensor.block_addresses.transpose(chunked_layout(tensor.layout).table_order)
+        return addressing, np.array([tensor.address], np.int64)
+    layout = chunked_layout(tensor.layout)
+    blocks = tensor.block_addresses.transpose(layout.table_order).ravel()
+    # Blocks of a single row would each be a patch, unless they are seen to follow each other.
+    is_thin = layout.chunk[layout.table_order[-1]] == 1 and not any(tensor.padding)
+    if is_thin and np.all(np.diff(blocks) == layout.block_size * tensor.type.size):
+        return addressing._replace(indirect=False), blocks[:1]
+    return addressing, blocks

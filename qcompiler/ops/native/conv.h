@@ -1,6 +1,7 @@
 // The arguments of a convolution. `convolution/kernels.py` fills them in.
 #pragma once
 
+#include "float_runs.h"
 #include "multiply.h"
 
 enum { INT64 = 9 }; // An element type beyond those of `enum element`.

@@ -96,10 +96,7 @@ INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *res
     ON_X86(if (set == SET_AVX2 && widen_ordinary_avx2(from, steps, panel, next)) return;)
     for (int64_t step = 0; step < steps; step++) {
         if (next && step % STREAMS == 0) fetch_streams(next, 1);
-        const uint16_t *halves = (const uint16_t *)from + step * LANES;
-        ON_X86(if (set >= SET_AVX512) widen_halves_avx512(panel[step].floats, halves);)
-        ON_X86(if (set == SET_AVX2) widen_halves_avx2(panel[step].floats, halves);)
-        if (set == SET_PORTABLE) EACH_LANE panel[step].floats[lane] = widen_half(halves[lane]);
+        widen_lanes(panel[step].floats, (const uint16_t *)from + step * LANES, set);
     }
 }
 

@@ -75,7 +75,8 @@ enum scaled { ONCE, TWICE, BY_REALS };
         UNROLLED for (enum scaled each = ONCE; each <= BY_REALS; each++)                           \
             UNROLLED for (int half = 0; half < 2; half++)                                          \
                 if (how == each && is_shallow == half)                                             \
-                    scale_stretches_##set(sums, bias, table, reals, range, stretch, end, each, half); \
+                    scale_stretches_##set(sums, bias, table, reals, range, stretch, end, each,     \
+                                          half);                                                   \
     }
 
 SCALE_BYTES(avx512, AVX512, __m512i, _mm512)
@@ -175,7 +176,8 @@ INLINE void finish_floats(const struct convolution *c, struct patch patch, int l
         EACH_PIXEL(&c->partial, patch, load_floats(&row, x, other.floats, FLOAT32, set);
                    EACH_LANE sums[n].floats[lane] += other.floats[lane]);
     int is_last = c->output.type == c->input.type;
-    struct epilogue epilogue = {.low = is_last ? c->low : -INFINITY, .high = is_last ? c->high : INFINITY};
+    struct epilogue epilogue = {.low = -INFINITY, .high = INFINITY};
+    if (is_last) epilogue.low = c->low, epilogue.high = c->high;
     if (is_last) load_some(epilogue.bias, c->table + patch.group * sizeof(words), lanes, 4, set);
     if (is_last && c->bits) {
         const float *scales = (const float *)c->table + c->output.channels;

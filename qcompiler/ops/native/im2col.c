@@ -41,7 +41,8 @@ INLINE void spread(uint8_t *to, int64_t pitch, const uint8_t *from, int64_t step
 }
 
 // Stores one group of channels of `width` pixels, which are `pitch` bytes apart.
-INLINE void store_line(struct row row, const uint8_t *from, int64_t pitch, int64_t width, int size) {
+INLINE void store_line(struct row row, const uint8_t *from, int64_t pitch, int64_t width,
+                       int size) {
     int64_t x = 0;
     for (int64_t stop; size == 1 && !row.is_flat && x < width; x = stop) {
         stop = run_end(&row, x, width);

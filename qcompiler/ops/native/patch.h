@@ -163,10 +163,27 @@ INLINE void fill(char *to, const char *from, int64_t count, int size) {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * size, value, size);
 }
 
+// Interleaves three lines, as a picture's planes become its pixels. Compilers vectorize it.
+#define ZIP_THREE(type)                                                                     \
+    {                                                                                       \
+        typedef type __attribute__((may_alias, aligned(1))) any;                            \
+        _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++)                            \
+            UNROLLED for (int k = 0; k < 3; k++)                                            \
+                ((any *)to)[3 * i + k] = ((const any *)(from + k * apart))[i];              \
+    }
+
+INLINE void zip_three(char *to, const char *from, int64_t apart, int64_t count, int size) {
+    if (size == 1) ZIP_THREE(uint8_t)
+    if (size == 2) ZIP_THREE(uint16_t)
+    if (size == 4) ZIP_THREE(uint32_t)
+}
+
 INLINE int copy_small(char *to, const char *from, int size, const struct span *s) {
     struct span a = s[0], b = s[1], c = s[2];
-    if (a.from || a.count < 8) return shuffle_elements(to, from, size, a, b, c);
-    NESTED(c, NESTED(b, fill(to, from, a.count, size)))
+    if (a.count == 3 && b.from == size && b.to == 3 * size)
+        NESTED(c, zip_three(to, from, a.from, b.count, size))
+    else if (a.from || a.count < 8) return shuffle_elements(to, from, size, a, b, c);
+    else NESTED(c, NESTED(b, fill(to, from, a.count, size)))
     return 1;
 }
 

@@ -3,7 +3,7 @@
 // `sliding.py` fills in `struct sliding`, and sees to it that the ring fits.
 #pragma once
 
-#include "pixels.h"
+#include "float_runs.h"
 
 #define RING_BYTES (1 << 20)
 #define MAX_RING_LINES 256
