@@ -4,7 +4,6 @@ import math
 import os
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,7 +23,6 @@ from qcompiler.running.tensors import TensorSpec
 SAMPLE_SUFFIXES = frozenset({".npy", ".npz", ".raw", ".bin", *pictures.SUFFIXES})
 LABEL_FILES = ("labels.csv", "labels.npy")
 """A folder's own labels, which are no samples."""
-_DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 
 
 class Stored(NamedTuple):
@@ -128,7 +126,7 @@ def _is_sample(name: str) -> bool:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except Exception as error:  # A zip file and each of its decompressors have errors of their own.
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {path}: {cause}") from error
 

@@ -142,6 +142,15 @@ def test_a_bad_sample_is_named(name, content, settings, message):
         read("d", **settings)
 
 
+def test_an_archive_with_a_password_is_refused():
+    np.savez("all.npz", x=REAL)
+    content = bytearray(Path("all.npz").read_bytes())
+    content[content.index(b"PK\1\2") + 8] |= 1
+    Path("all.npz").write_bytes(content)
+    with pytest.raises(qc.InputError, match=r"cannot read .*all\.npz: .*password"):
+        read("all.npz")
+
+
 def labels_of(source, count=3, **settings):
     data = Data(source, **settings)
     return [sample.label for sample in Labels(data, count).attach(data.samples([spec()]))]
