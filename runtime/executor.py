@@ -26,10 +26,10 @@ __all__ = ["Executor", "Observer", "checked_threads", "instruction_sets"]
 Observer = Callable[[int, Tensor], None]
 
 # Predicted cycles stand in for the host's time. Handing out a part costs it about a microsecond,
-# and starting threads about fifty.
+# and starting threads about fifty, after which their caches are cold.
 _SHARED_LAUNCH_CYCLES = 100
 _SHARED_TRANSFER_CYCLES = 1_000
-_SHARED_PROGRAM_CYCLES = 20_000
+_SHARED_PROGRAM_CYCLES = 200_000
 _SHORT_PROGRAM_CYCLES = 500_000
 _COPIED_BYTES = 64 << 10  # Asking NumPy for an address takes as long as copying so much.
 
