@@ -25,8 +25,8 @@ _BUNDLE_NAME = re.compile(r"\.(task|litertlm)(#|$)", re.IGNORECASE)
 
 def user_path(path: AnyPath) -> Path:
     """Return a path as its user means it, with `~` for the home folder."""
-    # Path.expanduser raises for a file that is merely called ~name.
-    return Path(os.path.expanduser(path))  # noqa: PTH111
+    # Path.expanduser raises for a file that is merely called ~name, and both do for a NUL.
+    return Path(path if "\0" in os.fsdecode(path) else os.path.expanduser(path))  # noqa: PTH111
 
 
 def split_member(path: AnyPath) -> tuple[Path, str | None]:

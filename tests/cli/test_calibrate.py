@@ -78,6 +78,7 @@ def test_a_table_reads_alike_however_it_was_saved(tmp_path, text):
         ("model,latency_ms\na,nan", "line 2: latency_ms is 'nan'"),
         ("model,latency_ms\n,1", "line 2: it names no model"),
         ("model,latency_ms\nabsent.tflite,1", "cannot calibrate on absent.tflite"),
+        ("model,latency_ms\n~\0,1", "cannot calibrate on ~"),
         ("model,latency_ms,target\na,1,sm8550\na,1,8gen3", "sm8550, sm8650: choose one"),
         ("model,latency_ms,target\na,1,gpu", "only a Hexagon"),
     ],
