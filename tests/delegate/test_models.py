@@ -38,7 +38,9 @@ def test_three_successive_calls(name):
         assert sum(map(len, delegated_nodes(delegate))) == context.summary.nodes_delegated
         for inputs, expected in zip(calls, reference_calls(path, calls), strict=True):
             assert as_bytes(invoke(interpreter, inputs)) == as_bytes(expected.outputs)
-            assert as_bytes(context.run(inputs)) == as_bytes(expected.outputs)
+            assert as_bytes(context.run(inputs, cpu_kernels="reference")) == as_bytes(
+                expected.outputs
+            )
 
 
 @pytest.mark.parametrize("name", matrix(["attention_composite_fp32"]))
@@ -48,7 +50,8 @@ def test_in_fp16_the_delegate_gives_what_compile_gives(name):
     with htp(htp_precision="fp16") as delegate:
         interpreter, inputs = interpreter_with(path, delegate), random_inputs(path)
         assert verdicts(delegate.summary) == verdicts(context.summary)
-        assert as_bytes(invoke(interpreter, inputs)) == as_bytes(context.run(inputs))
+        outputs = context.run(inputs, cpu_kernels="reference")  # As the interpreter's are.
+        assert as_bytes(invoke(interpreter, inputs)) == as_bytes(outputs)
 
 
 @pytest.mark.parametrize("name", matrix(["keyword_svdf_int8"]))
@@ -59,7 +62,7 @@ def test_each_partition_compiles_alone_as_after_a_resize(name, monkeypatch):
     with htp(htp_precision="fp16") as delegate:
         assert_same(
             invoke(interpreter_with(path, delegate), inputs),
-            qc.compile(path, runtime="qnn-delegate").run(inputs),
+            qc.compile(path, runtime="qnn-delegate").run(inputs, cpu_kernels="reference"),
         )
 
 
