@@ -255,6 +255,14 @@ def _activation_offense(node: Node, _: Support) -> str | None:
     return None if name in _ACTIVATIONS else f"it is {name}"
 
 
+@np.errstate(all="ignore")
+def _multiplier_offense(node: Node, _: Support) -> str | None:
+    if node.output.type in FLOATS:
+        return None
+    numbers = [*_settings(node), *_gate_multipliers(node, _WEIGHTS, node.input(0).scale)]
+    return None if np.isfinite(np.array(numbers, np.float32)).all() else "one overflows"
+
+
 _RULES = (
     DYNAMIC_RANGE,
     Rule(
@@ -269,6 +277,12 @@ _RULES = (
         "The activation must be TANH or of the RELU family.",
         "Export the cell unrolled, as fully connected and elementwise ops.",
         _activation_offense,
+    ),
+    Rule(
+        "multipliers",
+        "The multipliers that its scales give must fit float32.",
+        "Quantize the model again.",
+        _multiplier_offense,
     ),
     FILLED_INPUTS,
 )

@@ -82,6 +82,7 @@ def has_real_values(tensor: Tensor) -> bool:
     )
 
 
+@np.errstate(all="ignore")  # Weights may be NaN, and overflow, as in LiteRT.
 def real_values(tensor: Tensor) -> NDArray[np.float32]:
     values, found = tensor.values.astype(np.float32), tensor.quantization
     if blocks := tensor.blocks:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as generated
 
+from qcompiler.tflite.constants import real_values
 from qcompiler.tflite.reader import map_model, read_model
 from qcompiler.tflite.records import Quantization
 from tests.support.models import ModelBuilder
@@ -135,3 +136,12 @@ def test_shared_models(name):
 @pytest.mark.parametrize("name", ZOO_NAMES)
 def test_zoo(name):
     assert_agrees_with_generated_accessors(zoo_path(name))
+
+
+@pytest.mark.filterwarnings("error")
+def test_real_values_that_overflow_are_infinite():
+    m = ModelBuilder()
+    weights = m.constant([-100, 0, 1], "int8", scale=2.0**127)
+    model = m.build(m.op("DEQUANTIZE", [weights], m.tensor((3,))))
+    tensor = read_model(model).subgraphs[0].tensors[weights]
+    assert real_values(tensor).tolist() == [-np.inf, 0, 2.0**127]

@@ -42,6 +42,13 @@ def test_an_lstm_equals_litert_from_call_to_call(dtype, details):
     assert_keeps_state(lstm_model(dtype, **details), strict=True, vtcm_mb=1 / 8)
 
 
+def test_an_lstm_whose_multipliers_overflow_is_refused():
+    m, shape = ModelBuilder(), (2, 4, 7)
+    model = m.build(add_lstm(m, m.input(shape, "int8", scale=3e38), shape, "int8")[0])
+    [fallback] = qc.compile(model, runtime="qnn").summary.fallbacks
+    assert fallback.rule == "multipliers"
+
+
 def _between_cpu_nodes():
     m, shape = ModelBuilder(), (1, 4, 7)
     x = m.input(shape)
