@@ -5,6 +5,7 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.compiling.options import OPTIMIZATIONS
+from qcompiler.runtime.executor import instruction_sets
 from qcompiler.targets import list_targets
 from tests.support.compare import LEAST_DECIBELS, assert_same, decibels
 from tests.support.oracle import random_inputs, reference_outputs, reference_tensors
@@ -93,7 +94,8 @@ def test_a_zoo_model_is_wholly_delegated_and_right(name):
 def test_the_float_model_that_misses_does_so_in_litert_too_once_its_input_is_fp16():
     path = zoo_path(CHAOTIC)
     result, inputs = qc.verify(path, runtime="qnn", strict=True), random_inputs(path)
-    assert not result.ok and result.first_difference.op == "MUL"
+    first = "LOGISTIC" if instruction_sets()[0] == "amx" else "MUL"  # AMX sums in another order.
+    assert not result.ok and result.first_difference.op == first
     assert min(layer.isolated.snr_db for layer in result.layers if layer.isolated) > 60
     rounded = [inputs[0].astype(np.float16).astype(np.float32)]
     outputs = (reference_outputs(path, given)[0] for given in (rounded, inputs))
