@@ -63,8 +63,9 @@ class Builder:
         """Why the node being lowered may give other integers than LiteRT."""
         self.widenings: dict[Tensor, str] = {}
         """The narrow weights that the node being lowered stores wider, and why."""
-        self.caches: Collection[Tensor] = ()
-        """The partition's outputs, and those of its inputs that one node reads, once."""
+        self.outputs: Collection[Tensor] = ()
+        self.read_once: Collection[Tensor] = ()
+        """Those of the partition's inputs that one node reads, once."""
         self._definitions: dict[Tensor, OutputDef] = {}
         self._values: dict[int, OpRef] = {}
         self._casts: dict[tuple[OpRef, OutputDef], OpRef] = {}

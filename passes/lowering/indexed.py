@@ -81,7 +81,7 @@ def _update(builder: Builder, node: Node) -> OpRef:
     x, update, start = node.present_inputs
     if 0 in update.shape or update.shape == x.shape:
         return builder.unrounded(x if 0 in update.shape else update)
-    is_cache = x in builder.caches and node.output in builder.caches
+    is_cache = x in builder.read_once and node.output in builder.outputs
     stored = partial(own_values, builder) if is_cache else builder.unrounded
     whole, box, corner = stored(x), stored(update), builder.value(start)
     if whole.type.is_float:

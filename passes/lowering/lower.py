@@ -114,7 +114,8 @@ def _lower(
     is_wide = graph.settings.precision == "fp32"
     builder = Builder(graph.sink, ElementType.FLOAT32 if is_wide else ElementType.FLOAT16)
     reads = Counter(tensor for node in part.nodes for tensor in node.present_inputs)
-    builder.caches = {*part.outputs, *(tensor for tensor in part.inputs if reads[tensor] == 1)}
+    builder.outputs = {*part.outputs}
+    builder.read_once = {tensor for tensor in part.inputs if reads[tensor] == 1}
     for tensor in part.inputs:
         builder.bind(tensor, graph.add_input(edge_definition(tensor), value_name(tensor.name)))
     layers, spelled = _norms(part, graph, ops) if fuses else ({}, {})

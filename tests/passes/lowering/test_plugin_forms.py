@@ -54,6 +54,14 @@ def test_products_take_float16_tensors(op, shapes):
     assert_same(run(half, inputs), [expected.astype(np.float16)])
 
 
+def test_an_update_of_a_result_that_is_an_output_too_leaves_that_as_it_was():
+    m = ModelBuilder()
+    x = m.op("TANH", [m.input((1, 9, 4))], m.tensor((1, 9, 4)))
+    operands = [x, m.input((1, 2, 4)), m.input((3,), "int32")]
+    model = m.build([m.op("DYNAMIC_UPDATE_SLICE", operands, m.tensor((1, 9, 4))), x])
+    assert_matches_litert(model, [*random_inputs(model)[:2], np.int32([0, 3, 0])])
+
+
 def test_an_update_crosses_tiles():
     m = ModelBuilder()
     operands = [m.input((4, 200, 300), "int16"), m.input((3, 150, 7), "int16")]
