@@ -84,7 +84,11 @@ def _is_integer(graph: LiveGraph, index: int) -> bool:
         for side in (node.inputs, node.outputs)
     )
     is_sparse = any(tensor.sparsity for tensor in inputs)  # The reference kernels lack that form.
-    return not is_sparse and any(RUNTIME_TYPES[tensor.type] in _QUANTIZED for tensor in outputs)
+    deciding = outputs
+    # The last bit of a dequantized activation decides ties when it is quantized again.
+    if OPERATORS[registration.builtin_code] == "DEQUANTIZE":
+        deciding = [t for t in inputs if t.allocation_type != structs.Allocation.CONSTANT]
+    return not is_sparse and any(RUNTIME_TYPES[tensor.type] in _QUANTIZED for tensor in deciding)
 
 
 @cache

@@ -36,6 +36,18 @@ def test_integers_have_the_references_bits_and_not_xnnpacks():
     assert (context.run(inputs, cpu_kernels="default")[0] != expected).any()
 
 
+@pytest.mark.parametrize("skipped", [[], [0, 1]], ids=["npu", "cpu"])
+def test_a_dequantized_activation_has_the_references_last_bit(skipped):
+    m, shape, step = ModelBuilder(), (1, 256), 3 / 255
+    x = m.input(shape, "uint8", scale=step / 8, zero_point=83)  # One in eight is a tie.
+    y = m.op("DEQUANTIZE", [x], m.tensor(shape))
+    model = m.build(m.op("QUANTIZE", [y], m.tensor(shape, "int8", scale=step, zero_point=-128)))
+    inputs, options = [np.arange(256, dtype=np.uint8)[None]], {"skip_nodes": skipped}
+    outputs = qc.compile(model, runtime="qnn", **options).run(inputs)
+    np.testing.assert_equal(outputs, reference_outputs(model, inputs))
+    assert qc.verify(model, inputs, runtime="qnn", **options).ok
+
+
 def test_so_do_those_in_the_branch_of_an_if():
     m = ModelBuilder()
     branch, details = m.subgraph(), {"dtype": "int8", "scale": 0.1}
