@@ -11,6 +11,7 @@ import pytest
 
 import qcompiler as qc
 from qcompiler.litert.child import LiteRTError
+from qcompiler.qhpi.fp16 import IEEE_MAX
 from qcompiler.runtime.executor import instruction_sets
 from qcompiler.verifying.text import verification_text
 from qcompiler.verifying.verify import verify_context
@@ -42,7 +43,10 @@ def check_graph(seed):
     context = qc.load(compiled.to_bytes(), instruction_set=choose(instruction_sets()))
     result = verify_context(context, model, inputs, seed, checked=True)
     reach = max((layer.reference_peak or 1 for layer in result.layers), default=1)
-    assert all(_is_right(layer, reach) for layer in result.layers), verification_text(result, True)
+    # Past fp16's range, LiteRT's own tensors are no clean inputs. `verify` must say where.
+    last = result.first_overflow.node if reach > IEEE_MAX and result.first_overflow else len(ops)
+    judged = [layer for layer in result.layers if layer.node <= last]
+    assert all(_is_right(layer, reach) for layer in judged), verification_text(result, True)
     assert all(layer.accumulated for layer in result.outputs)
     machine = {"htp_vtcm_size": megabytes, "htp_num_hvx_threads": threads}
     with htp(htp_precision="fp16", skip_node_ids=skipped, **machine) as npu:
