@@ -15,6 +15,7 @@ from qcompiler.runtime.program import TCM_PAGE_BYTES, Memory
 from qcompiler.runtime.timing.simulation import retime
 from qcompiler.targets import list_targets
 from tests.support.compare import assert_matches_litert
+from tests.support.models import ModelBuilder
 from tests.support.programs import edited, without_each_wait
 from tests.support.shared import ROOT
 
@@ -60,3 +61,13 @@ def test_the_validator_and_a_checked_run_agree_on_damaged_plans(compiled):
         else:
             assert np.array_equal(Executor(plan, *rest).run([PICTURE], checked=True)[0], expected)
     assert refused >= 20
+
+
+def test_a_copy_within_ddr_pays_for_its_read_and_its_write():
+    m, quant = ModelBuilder(), {"dtype": "int8", "scale": 0.1}
+    x = m.input((1, 20000), **quant)
+    model = m.build(m.op("RESHAPE", [x, m.constant([20000], "int32")], m.tensor((20000,), **quant)))
+    context = qc.compile(model, runtime="qnn")
+    [copy] = context.manifest.graphs[0].partitions[0].program.tasks
+    assert copy.work.ddr_bytes == 40000
+    assert context.summary.roofline_cycles <= context.summary.cycles

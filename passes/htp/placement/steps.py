@@ -104,7 +104,8 @@ class _StepMaker:
             return self._launch(copy, kernel, [source, self._parameter(box)], box)
         size = source.definition.with_shape(box.extent).nbytes
         runs = contiguous_runs(box.extent, source.shape, target.shape)
-        work = transfer_work(size, runs)
+        in_ddr = MemLoc.TCM_ONLY not in (source.memory, target.memory)
+        work = transfer_work(size * (2 if in_ddr else 1), runs)  # Read there, and written.
         cycles = transfer_cycles(work, self._machine)
         return Step(copy, None, [source], [source], box, Unit.DMA, work, cycles)
 
