@@ -72,6 +72,11 @@ def test_a_mean_larger_than_tcm_streams_through_it():
     assert assert_matches_litert(model, vtcm_mb=0.25).summary.spill_bytes == 0
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_partial_sums_that_outgrow_tcm_are_split_again(dtype):
+    assert_matches_litert(reduction("MEAN", dtype, (6, 24, 7, 57), [0]), vtcm_mb=0.0625)
+
+
 def test_a_scalar_has_nothing_to_reduce():
     assert_matches_litert(one_node("SUM", [data(), [0]], "float32"))
 

@@ -166,7 +166,9 @@ def _split(op: Op) -> Op | OpRef:
     smaller = (*box[:axis], length, *box[axis + 1 :])
     partial = source.definition.with_shape(_count_boxes(source.shape, smaller))
     if plan.combine in (Combine.SUM, Combine.PRODUCT):
-        partial = OutputDef(_wide_type(source.type), partial.shape)
+        # Partial sums that are split again stay as wide as they are.
+        narrow = result.type if result.type.is_quantized else source.type
+        partial = OutputDef(_wide_type(narrow), partial.shape)
     op.note(f"it would hold {held} bytes, so dimension {axis} is reduced {length} at a time first")
     partials = reduction(op, source, partial, Plan(plan.combine), box=smaller)
     return reduction(op, partials, result, plan, clamp)
