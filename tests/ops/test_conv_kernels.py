@@ -30,7 +30,7 @@ SETS = [name for name in instruction_sets() if name != "numpy"]
 KERNELS = conv_kernels.OPS[-1].kernels
 
 
-def placed(rng, signature, values, zero=0):
+def placed(rng, signature, values, zero=0, scatters=True):
     """Return a tensor that holds `values` as a signature asks, with 0xFF all around them."""
     definition = OutputDef(ElementType.of(values.dtype), values.shape, QuantParameters(zero))
     layout = signature.layout_for(definition)
@@ -40,7 +40,7 @@ def placed(rng, signature, values, zero=0):
         whole = definition.with_shape(tuple(np.add(values.shape, padding).tolist()))
     if signature.is_indirect(layout):
         offsets = block_offsets(layout, whole)
-        offsets = rng.permutation(offsets.ravel()).reshape(offsets.shape)
+        offsets = rng.permutation(offsets.ravel()).reshape(offsets.shape) if scatters else offsets
     memory = np.full(stored_bytes(whole, layout), 0xFF, np.uint8)
     places = {"padding": padding, "memory": memory, "block_offsets": offsets}
     tensor = Tensor(definition, layout, indirect=offsets is not None, **places)
@@ -149,6 +149,37 @@ def test_the_largest_products_neither_saturate_nor_overflow():
 BYTE_KERNELS = [kernel for kernel in KERNELS if kernel.inputs[0].element_type == ElementType.QUINT8]
 HALF_KERNELS = [k for k in KERNELS if k.inputs[1].element_type == ElementType.FLOAT16]
 FLOAT_SUMS = next(k for k in HALF_KERNELS if k.outputs[0].element_type == ElementType.FLOAT32)
+
+
+@pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.full)])
+def test_pointwise_products_of_blocks_in_order_equal_their_twin(rounds):
+    """These are read where they lie, beside whatever pads their channels."""
+    rng = np.random.default_rng(rounds)
+    for turn in range(rounds):
+        kernel, form = BYTE_KERNELS[turn % len(BYTE_KERNELS)], Form(rng.choice([0, 0, 2]))
+        sizes = ([1, 2], [1, 8, 9, 35], [3, 8, 17, 24, 67], [1, 12, 32, 70])
+        shape = tuple(int(rng.choice(own)) for own in sizes)
+        strides = rng.choice([1, 1, 1, 2, 3], 2) if form == Form.DENSE else (1, 1)
+        window = [Axis(1, int(stride)) for stride in strides]
+        depth = int(rng.choice([3, 27, 32, 65, 514]))
+        inputs = operands(rng, kernel, form, depth, shape, window, int(rng.integers(2)))
+        source, weights = inputs[:2]
+        reach = [axis.reach(size) for axis, size in zip(window, shape[1:], strict=False)]
+        values = noise(rng, source.type, (shape[0], *reach, depth))
+        inputs[0] = placed(rng, kernel.inputs[0], values, source.quant.zero_offset, scatters=False)
+        inputs[1] = placed(rng, kernel.inputs[1], weights.read(), 128 * (weights.dtype == np.uint8))
+        assert_equals_twin(rng, kernel, inputs, shape)
+
+
+@pytest.mark.parametrize("channel", [0, 20, 31, 40])
+def test_one_weight_with_the_top_exponent_is_a_number(channel):
+    """In a later panel too, and when the first pixel multiplies it by zero."""
+    rng, shape = np.random.default_rng(channel), (1, 2, 12, 64)
+    inputs = operands(rng, FLOAT_SUMS, Form.DENSE, 200, shape, [Axis(1)] * 2, 0)
+    x, weights = (tensor.read().copy() for tensor in inputs[:2])
+    x[0, 0, 0], weights.view(np.uint16)[0, 0, 150, channel] = 0, 0x7E00
+    inputs[:2] = map(placed, [rng] * 2, FLOAT_SUMS.inputs, (x, weights))
+    assert_equals_twin(rng, FLOAT_SUMS, inputs, shape)
 
 
 def test_a_product_of_any_two_halves_is_exact():

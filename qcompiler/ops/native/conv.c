@@ -2,7 +2,8 @@
 //
 // Results are made a patch at a time. What the patch reads is first "staged": gathered from its
 // blocks, padded, and widened to the words that `multiply` takes, so that each step of the product
-// finds its word at a fixed offset from any pixel. Each 32 output channels then reuse it.
+// finds its word at a fixed offset from any pixel. Each 32 output channels then reuse it. Blocks of
+// bytes under a 1 x 1 window are often in that form already.
 #include "conv_panels.h"
 #include "conv_stage.h"
 
@@ -26,18 +27,37 @@ AVX2 static inline void find_pixel_excess(const struct convolution *c, struct pl
 }
 #endif
 
-INLINE const uint8_t *panel_of(const struct convolution *c, const uint8_t *weights, int64_t steps,
-                               words *panel, words *excess, struct streams *next, int byte,
-                               enum arithmetic kind, enum set set) {
-    ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2)
-                    return quad_panel_avxvnni(c, weights, steps, panel, excess);)
-    ON_X86(if (kind == QUADS) return quad_panel_vnni(c, weights, steps, panel, excess);)
-    if (c->bits) return weights;
-    if (kind == PAIRS && c->weight_type == INT16) split_pairs(weights, steps, panel, byte);
-    else if (kind == PAIRS) widen_quads(c, weights, steps, panel, set);
-    else if (c->weight_type == FLOAT16) widen_halves(weights, steps, panel, next, set);
-    else return weights;
-    return (const uint8_t *)panel;
+// Gives a product its panel, of the weights `from`. Returns the pixels that were multiplied meanwhile.
+INLINE int make_panel(const struct convolution *c, const struct plan *p, struct product *product,
+                      const uint8_t *from, int byte, enum arithmetic kind, enum set set) {
+    int64_t steps = product->steps, count = product->pixel_count;
+    int is_last = product->offsets + steps == p->offsets + p->steps;
+    product->panel = (const uint8_t *)p->panel;
+    if (c->bits) return 0;
+    if (kind == QUADS) {
+        int is_ragged = p->method == IN_PLACE && is_last && c->depth % 4;
+        product->panel = signed_quads(c, from, steps, p->panel, is_ragged);
+    } else if (kind == PAIRS) {
+        if (c->weight_type == INT16) split_pairs(from, steps, p->panel, byte);
+        else widen_quads(c, from, steps, p->panel, set);
+    } else if (c->weight_type != FLOAT16 || p->method == BY_AMX) {
+        product->panel = from;
+    } else {
+        if (kind == FLOATS && count >= 8 && product->lanes > LANES / 2) {
+            ON_X86(if (set >= SET_AVX512) return widening_tile_avx512(product, from);)
+            ON_X86(if (set == SET_AVX2) return widening_tile_avx2(product, from);)
+        }
+        // With few pixels, it is the panel that takes the time.
+        struct streams *next = count < 6 && product->next.bytes ? &product->next : NULL;
+        widen_halves(from, steps, p->panel, next, set);
+    }
+    return 0;
+}
+
+INLINE void add_zero_sums(const struct product *p, uint8_t zero, words *zero_sums, enum set set) {
+    if (!zero) return; // As after every RELU.
+    ON_AVX_VNNI(if (set == SET_AVX2) return add_zero_sums_avxvnni(p, zero, zero_sums);)
+    ON_X86(add_zero_sums_vnni(p, zero, zero_sums);)
 }
 
 INLINE int has_winograd(enum activations activations, enum arithmetic kind) {
@@ -91,15 +111,12 @@ INLINE void make_patch(const struct convolution *c, struct plan *p, struct patch
         product.next = take_streams(&p->next, p->next_rate * count * product.steps);
         product.accumulates = step && activations != OF_SHORTS;
         for (int byte = 0; byte <= (activations == OF_SHORTS && c->weight_type == INT16); byte++) {
-            const uint8_t *from = c->bits ? (uint8_t *)p->panel : weights + step * step_bytes;
             if (c->bits) widen_narrow(c, matrix, step, product.steps, p->tap_steps, p->panel, kind);
-            int keeps_halves = by_amx && c->weight_type == FLOAT16;
-            // With few pixels, it is the panel that takes the time.
-            struct streams *next = count < 6 && product.next.bytes ? &product.next : NULL;
-            product.panel = keeps_halves ? from
-                : panel_of(c, from, product.steps, p->panel, &excess, next, byte, kind, set);
-            ON_AMX(if (by_amx) multiply_amx(&p->tiling, &product, p->workings, keeps_halves, kind);)
-            if (!by_amx) multiply(&product, kind, set);
+            int done = make_panel(c, p, &product, weights + step * step_bytes, byte, kind, set);
+            if (kind == QUADS) add_zero_sums(&product, c->input_zero, &excess, set);
+            ON_AMX(if (by_amx) multiply_amx(&p->tiling, &product, p->workings,
+                                            c->weight_type == FLOAT16, kind);)
+            if (!by_amx) multiply(&product, done, kind, set);
             if (activations == OF_SHORTS)
                 for (int64_t n = 0; n < count; n++)
                     EACH_LANE totals[n][lane] += (uint64_t)sums[n].ints[lane] << 8 * byte;
@@ -120,11 +137,12 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
     struct plan p;
     ON_AMX(has_amx = has_amx && suits_amx(c, kind);)
     int by_winograd = !has_amx && has_winograd(activations, kind) && suits_winograd(c);
-    p.method = has_amx ? BY_AMX : by_winograd ? BY_WINOGRAD : PLAIN;
+    int32_t weight_zero = kind == QUADS ? c->weight_zero - 128 * (c->weight_type == UINT8) : 0;
+    int is_in_place = kind == QUADS && !has_amx && !weight_zero && !c->bits && suits_in_place(c);
+    p.method = has_amx ? BY_AMX : by_winograd ? BY_WINOGRAD : is_in_place ? IN_PLACE : PLAIN;
     if (!make_plan(arguments, &p, kind == QUADS ? 1 : kind == PAIRS ? 2 : 4, parts))
         return OUT_OF_MEMORY;
     ON_AMX(if (has_amx) start_amx();)
-    int32_t weight_zero = kind == QUADS ? c->weight_zero - 128 * (c->weight_type == UINT8) : 0;
     int64_t groups = groups_of(&c->output), items = items_of(&c->output, &p);
     int64_t across = pieces_of(c->output.width, p.width);
     int64_t down = pieces_of(c->output.height, p.height);
@@ -140,7 +158,8 @@ INLINE uint32_t convolve(const struct convolution *arguments, uint32_t part, uin
                               MIN(p.width, c->output.width - left), item % groups};
         struct patch whole = patch;
         if (by_winograd) whole.height += whole.height & 1, whole.width += whole.width & 1;
-        stage(c, &p, whole, activations, kind, set);
+        if (is_in_place) point_at(c, &p, patch);
+        else stage(c, &p, whole, activations, kind, set);
         if (by_winograd)
             transform_inputs(c, p.workings, patch, p.staged, p.pitch, p.row_pitch, kind);
         ON_AMX(if (has_amx) tile_patch(c, &p, patch, kind);)

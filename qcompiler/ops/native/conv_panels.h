@@ -4,31 +4,23 @@
 #include "conv.h"
 
 #if defined(__x86_64__)
-// VNNI takes signed bytes as they are. `zero_sums` gathers what the input's zero point adds.
-#define QUAD_PANEL(set, target, vector)                                                            \
-    target static inline const uint8_t *quad_panel_##set(const struct convolution *c,              \
-                                                         const uint8_t *from, int64_t steps,       \
-                                                         words *panel, words *zero_sums) {         \
+// Defines `add_zero_sums_SET`, which gathers what the input's zero point adds to each sum of QUADS.
+#define ADD_ZERO_SUMS(set, target, vector)                                                         \
+    target static inline void add_zero_sums_##set(const struct product *p, uint8_t zero_point,     \
+                                                  words *zero_sums) {                              \
         enum { ROW = sizeof(words) / sizeof(vector) };                                             \
         typedef vector __attribute__((may_alias, aligned(1))) stored;                              \
-        int is_unsigned = c->weight_type == UINT8;                                                 \
-        if (!is_unsigned && !(uint8_t)c->input_zero) return from; /* As after every RELU. */       \
-        vector none = {0}, zero = none + (int32_t)((uint8_t)c->input_zero * 0x01010101u);          \
-        vector flip = none + (int32_t)(is_unsigned * 0x80808080u), totals[ROW];                    \
+        vector none = {0}, zero = none + (int32_t)(zero_point * 0x01010101u), totals[ROW];         \
         UNROLLED for (int v = 0; v < ROW; v++) totals[v] = ((stored *)zero_sums)[v];               \
-        for (int64_t step = 0; step < steps; step++)                                               \
-            UNROLLED for (int v = 0; v < ROW; v++) {                                               \
-                vector bytes = ((const stored *)from)[step * ROW + v] ^ flip;                      \
-                if (is_unsigned) ((stored *)&panel[step])[v] = bytes;                              \
-                /* From zero, so that no step waits for the product before it. */                  \
-                totals[v] += add_quads_##set(none, zero, bytes);                                   \
-            }                                                                                      \
+        for (int64_t step = 0; step < p->steps; step++)                                            \
+            /* From zero, so that no step waits for the product before it. */                      \
+            UNROLLED for (int v = 0; v < ROW; v++)                                                 \
+                totals[v] += add_quads_##set(none, zero, ((stored *)p->panel)[step * ROW + v]);    \
         UNROLLED for (int v = 0; v < ROW; v++) ((stored *)zero_sums)[v] = totals[v];               \
-        return is_unsigned ? (const uint8_t *)panel : from;                                        \
     }
 
-QUAD_PANEL(vnni, AVX512, ints16)
-ON_AVX_VNNI(QUAD_PANEL(avxvnni, AVX2, ints8))
+ADD_ZERO_SUMS(vnni, AVX512, ints16)
+ON_AVX_VNNI(ADD_ZERO_SUMS(avxvnni, AVX2, ints8))
 
 AVX2 static inline void widen_quads_avx2(const uint8_t *from, int64_t steps, words *panel,
                                          int flip, int zero) {
@@ -61,6 +53,18 @@ AVX2 static inline int widen_ordinary_avx2(const uint8_t *from, int64_t steps, w
     return !has_top_avx2(highest);
 }
 #endif
+
+// VNNI takes signed bytes as they are. With `is_ragged`, the last step's pixels hold anything past
+// the depth, so the weights there become zeros.
+INLINE const uint8_t *signed_quads(const struct convolution *c, const uint8_t *from, int64_t steps,
+                                   words *panel, int is_ragged) {
+    int32_t flip = (c->weight_type == UINT8) * 0x80808080u, used = (1u << c->depth % 4 * 8) - 1;
+    if (!flip && !is_ragged) return from;
+    for (int64_t step = 0; step < steps; step++)
+        EACH_LANE panel[step].ints[lane] = ((const any_word *)from)[step * LANES + lane] ^ flip;
+    if (is_ragged) EACH_LANE panel[steps - 1].ints[lane] &= used;
+    return (const uint8_t *)panel;
+}
 
 // Each row of four bytes makes two of pairs, less the zero point.
 INLINE void widen_quads(const struct convolution *c, const uint8_t *restrict from, int64_t steps,
@@ -99,6 +103,41 @@ INLINE void widen_halves(const uint8_t *restrict from, int64_t steps, words *res
         widen_lanes(panel[step].floats, (const uint16_t *)from + step * LANES, set);
     }
 }
+
+#if defined(__x86_64__)
+#define WIDENED_ints8(at) (ints8)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)halves + at))
+#define WIDENED_ints16(at) (ints16)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)halves + at))
+#define FROM_HALVES(vector, v) FROM_PANEL(vector, v) = WIDENED_##vector(row * ROW + at + v)
+
+AVX2 INLINE int are_finite_avx2(ints8 a, ints8 b) {
+    __m256 zeros = ((__m256)a + (__m256)b) * 0;
+    return !_mm256_movemask_ps(_mm256_cmp_ps(zeros, zeros, _CMP_UNORD_Q));
+}
+
+AVX512 INLINE int are_finite_avx512(ints16 a, ints16 b) {
+    return !_mm512_fpclass_ps_mask((__m512)a + (__m512)b, 0x99);
+}
+
+// Defines `widening_tile_SET`, which makes the panel behind the products of the first pixels, and
+// returns how many those are. The host takes the top exponent for infinity, which shows in the sums.
+#define WIDENING_TILE(set, target, vector, which, PIXELS)                                          \
+    target __attribute__((noinline)) static int widening_tile_##set(const struct product *p,       \
+                                                                    const uint8_t *halves) {       \
+        const int first = 0, count = PIXELS, vectors = 2;                                          \
+        for (int at = 0; at * sizeof(vector) < sizeof(words); at += vectors) {                     \
+            int is_right;                                                                          \
+            MULTIPLY_TILE(vector, add_floats_##set, FROM_HALVES,                                   \
+                          (is_right = are_finite_##set(sums[0][0], sums[0][1])), PIXELS, 2)        \
+            if (is_right) continue;                                                                \
+            widen_halves(halves, p->steps, (words *)p->panel, NULL, which);                        \
+            floats_##set##_tile(p, first, at, count, vectors);                                     \
+        }                                                                                          \
+        return count;                                                                              \
+    }
+
+WIDENING_TILE(avx2, AVX2, ints8, SET_AVX2, 6)
+WIDENING_TILE(avx512, AVX512, ints16, SET_AVX512, 8)
+#endif
 
 // Makes the panel of `steps` from `first` on, out of one matrix of narrow weights.
 INLINE void widen_narrow(const struct convolution *c, int64_t matrix, int64_t first, int64_t steps,

@@ -12,7 +12,7 @@
 #define PANEL_STEPS 128        // No more than this many pairs of 16 x 8 bits fit a 32-bit sum.
 
 enum activations { OF_BYTES, OF_SHORTS, OF_FLOATS };
-enum method { PLAIN, BY_WINOGRAD, BY_AMX };
+enum method { PLAIN, IN_PLACE, BY_WINOGRAD, BY_AMX };
 
 // How an axis is staged: every position in reach, or each result's taps apart if that takes fewer.
 struct span {
@@ -65,6 +65,25 @@ INLINE int64_t items_of(const struct image *output, const struct plan *p) {
            pieces_of(output->width, p->width) * groups_of(output);
 }
 
+INLINE int is_pointwise(struct window_axis axis, int64_t results, int64_t size) {
+    return axis.kernel == 1 && axis.before == 0 && (results - 1) * axis.stride < size;
+}
+
+// Whether bytes can be multiplied where they lie: nothing is padded, and each group of channels is
+// as far from the first in every block.
+INLINE int suits_in_place(const struct convolution *c) {
+    const struct image *in = &c->input;
+    if (in->is_flat || c->form == GROUPED || !is_pointwise(c->rows, c->output.height, in->height) ||
+        !is_pointwise(c->columns, c->output.width, in->width))
+        return 0;
+    int64_t groups = groups_of(in), count = in->batches * in->block_rows * in->block_columns * groups;
+    uint64_t uneven = 0;
+    for (int64_t at = groups; groups > 1 && at < count; at += groups)
+        for (int64_t group = 1; group < groups; group++)
+            uneven |= (in->blocks[at + group] - in->blocks[at]) ^ (in->blocks[group] - in->blocks[0]);
+    return !uneven;
+}
+
 // Sizes the patches to suit the caches, and then lower if some threads would stand idle.
 INLINE void size_patches(const struct convolution *c, struct plan *p, int64_t pixel_bytes,
                          uint32_t parts) {
@@ -76,7 +95,9 @@ INLINE void size_patches(const struct convolution *c, struct plan *p, int64_t pi
     int64_t height = c->form == BATCHED ? 1 : c->output.height, rows = by_winograd ? 2 : 1;
     int64_t widest = MAX(most / height, 32) & ~7;
     // One thread must store both of two 16-bit neighbours, so patches start at even columns.
-    p->width = round_up(even_piece(c->output.width, widest), 2);
+    p->width = round_up(even_piece(c->output.width, widest), height == 1 ? 8 : 2);
+    // A column of whole blocks is read and written in the order that it lies in.
+    if (p->method == IN_PLACE && height >= 8 && c->output.width > 16) p->width = rows = 8;
     if (!by_winograd) p->width = MIN(p->width, c->output.width); // It stages whole quartets.
     p->height = round_up(even_piece(height, MAX(most / p->width / rows, 1) * rows), rows);
 #if HAS_AMX
@@ -120,6 +141,11 @@ static int make_plan(const struct convolution *c, struct plan *p, int64_t elemen
     p->staged = memory + fixed + tables;
 
     int64_t *offset = p->offsets, tap_steps = p->tap_steps;
+    if (p->method == IN_PLACE) {
+        for (int64_t at = 0; at < bytes; at += 4)
+            *offset++ = c->input.blocks[at / LANES] - c->input.blocks[0] + at % LANES;
+        return 1;
+    }
     for (int64_t y = 0; y < c->rows.kernel; y++)
         for (int64_t x = 0; x < c->columns.kernel; x++) {
             int64_t tap = y * p->rows.tap_step * p->row_pitch + x * p->columns.tap_step * p->pitch;

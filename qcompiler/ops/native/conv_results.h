@@ -27,6 +27,14 @@ INLINE struct stretch *list_stretches(const struct image *output, struct patch p
         *next = (struct stretch){spare, patch.height * patch.width};
         return next + 1;
     }
+    // Whole rows of a block follow on from each other.
+    if (output->row_bytes == patch.width * LANES && patch.left % 8 == 0 && patch.top % 8 == 0) {
+        for (int64_t y = 0; y < patch.height; y += 8) {
+            struct row row = row_of(output, patch.batch, patch.top + y, patch.group);
+            *next++ = (struct stretch){pixel_at(&row, patch.left), 8 * MIN(patch.height - y, 8)};
+        }
+        return next;
+    }
     for (int64_t y = 0, end = patch.left + patch.width; y < patch.height; y++) {
         struct row row = row_of(output, patch.batch, patch.top + y, patch.group);
         for (int64_t x = patch.left; x < end; x += next++->pixels)

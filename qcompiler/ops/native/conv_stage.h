@@ -44,6 +44,20 @@ INLINE void stage_float_run(struct row row, int64_t x, int64_t count, float *sta
     for (int64_t n = 0; rest && n < count; n++) memset(staged + n * pitch + depth, 0, rest);
 }
 
+// Lists the pixels of a patch that is not staged.
+INLINE void point_at(const struct convolution *c, struct plan *p, struct patch patch) {
+    const uint8_t **next = p->pixels;
+    int64_t stride = c->columns.stride, end = (patch.left + patch.width) * stride;
+    for (int64_t y = patch.top; y < patch.top + patch.height; y++) {
+        struct row row = row_of(&c->input, patch.batch, y * c->rows.stride, 0);
+        for (int64_t x = patch.left * stride; x < end;) {
+            const uint8_t *pixel = pixel_at(&row, x);
+            for (int64_t stop = run_end(&row, x, end); x < stop; x += stride)
+                *next++ = pixel, pixel += stride * LANES;
+        }
+    }
+}
+
 INLINE void stage(const struct convolution *c, struct plan *p, struct patch patch,
                   enum activations activations, enum arithmetic kind, enum set set) {
     const struct image input = c->input;

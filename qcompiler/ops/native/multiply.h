@@ -31,44 +31,52 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
 // Or the compiler steps a variable of its own for each element, and keeps them all on the stack.
 #define FORGET_ORIGIN(pointer) __asm__("" : "+r"(pointer))
 
-#define MULTIPLY_STEP(vector, step, offset)                                                        \
-    UNROLLED for (int v = 0; v < vectors; v++) weights[v] = ((const stored *)panel)[v];            \
+#define MULTIPLY_STEP(vector, step, load, offset)                                                  \
+    UNROLLED for (int v = 0; v < vectors; v++) weights[v] = load(vector, v);                       \
     UNROLLED for (int i = 0; i < count; i++) {                                                     \
         vector word = (vector){0} + *(const any_word *)(pixels[i] + (offset));                     \
         UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = step(sums[i][v], word, weights[v]); \
     }                                                                                              \
-    panel += sizeof(words);
+    row++;
 
-// Defines `name(product)`, which keeps the sums of PIXELS pixels x VECTORS vectors in registers.
+// Makes the sums of `count` pixels from `first` on, by `vectors` vectors from `at` on, in registers.
+// `load` gives a vector of weights from `row` of the panel. The sums are stored if `are_right`.
+#define MULTIPLY_TILE(vector, step, load, are_right, PIXELS, VECTORS)                              \
+    typedef vector __attribute__((may_alias, aligned(1))) stored;                                  \
+    enum { ROW = sizeof(words) / sizeof(vector) };                                                 \
+    const uint8_t *pixels[PIXELS], *const *listed = p->pixels + first;                             \
+    stored *panel = (stored *)p->panel + at, *out = (stored *)&p->sums[first] + at;                \
+    vector sums[PIXELS][2 * VECTORS], weights[2 * VECTORS];                                        \
+    FORGET_ORIGIN(listed);                                                                         \
+    FORGET_ORIGIN(out);                                                                            \
+    UNROLLED for (int i = 0; i < count; i++) {                                                     \
+        pixels[i] = listed[i];                                                                     \
+        UNROLLED for (int v = 0; v < vectors; v++)                                                 \
+            sums[i][v] = p->accumulates ? (vector)out[i * ROW + v] : (vector){0};                  \
+    }                                                                                              \
+    const int64_t *offset = p->offsets, *end = offset + p->steps;                                  \
+    int64_t row = 0;                                                                               \
+    if (sizeof(vector) > 16 && count == PIXELS && p->has_fours)                                    \
+        for (const int64_t *last = end - 4; offset <= last; offset += 4) {                         \
+            int64_t first_word = *offset;                                                          \
+            UNROLLED for (int k = 0; k < 4; k++) {                                                 \
+                FORGET_ORIGIN(first_word);                                                         \
+                MULTIPLY_STEP(vector, step, load, first_word + 4 * k)                              \
+            }                                                                                      \
+        }                                                                                          \
+    for (; offset < end; offset++) { MULTIPLY_STEP(vector, step, load, *offset) }                  \
+    if (are_right)                                                                                 \
+        UNROLLED for (int i = 0; i < count; i++)                                                   \
+            UNROLLED for (int v = 0; v < vectors; v++) out[i * ROW + v] = sums[i][v];
+
+#define FROM_PANEL(vector, v) panel[row * ROW + v]
+
+// Defines `name(product, first)`, for the pixels from `first` on, in tiles of PIXELS x VECTORS.
 // Fewer pixels take more vectors, so that no product waits for the one before.
 #define MULTIPLY(name, target, vector, step, PIXELS, VECTORS)                                      \
     target INLINE void name##_tile(const struct product *p, int64_t first, int64_t at,             \
                                    const int count, const int vectors) {                           \
-        typedef vector __attribute__((may_alias, aligned(1))) stored;                              \
-        enum { ROW = sizeof(words) / sizeof(vector) };                                             \
-        const uint8_t *pixels[PIXELS], *panel = p->panel + at * sizeof(vector);                    \
-        const uint8_t *const *listed = p->pixels + first;                                          \
-        stored *out = (stored *)&p->sums[first] + at;                                              \
-        vector sums[PIXELS][2 * VECTORS], weights[2 * VECTORS];                                    \
-        FORGET_ORIGIN(listed);                                                                     \
-        FORGET_ORIGIN(out);                                                                        \
-        UNROLLED for (int i = 0; i < count; i++) {                                                 \
-            pixels[i] = listed[i];                                                                 \
-            UNROLLED for (int v = 0; v < vectors; v++)                                             \
-                sums[i][v] = p->accumulates ? (vector)out[i * ROW + v] : (vector){0};              \
-        }                                                                                          \
-        const int64_t *offset = p->offsets, *end = offset + p->steps;                              \
-        if (sizeof(vector) > 16 && count == PIXELS && p->has_fours)                                \
-            for (const int64_t *last = end - 4; offset <= last; offset += 4) {                     \
-                int64_t first_word = *offset;                                                      \
-                UNROLLED for (int k = 0; k < 4; k++) {                                             \
-                    FORGET_ORIGIN(first_word);                                                     \
-                    MULTIPLY_STEP(vector, step, first_word + 4 * k)                                \
-                }                                                                                  \
-            }                                                                                      \
-        for (; offset < end; offset++) { MULTIPLY_STEP(vector, step, *offset) }                    \
-        UNROLLED for (int i = 0; i < count; i++)                                                   \
-            UNROLLED for (int v = 0; v < vectors; v++) out[i * ROW + v] = sums[i][v];              \
+        MULTIPLY_TILE(vector, step, FROM_PANEL, 1, PIXELS, VECTORS)                                \
     }                                                                                              \
     target INLINE void name##_pixels(const struct product *p, int64_t first, const int count) {    \
         int64_t at = 0, needed = (p->lanes * 4 + sizeof(vector) - 1) / sizeof(vector);             \
@@ -76,10 +84,10 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
         for (; needed - at > most / 2; at += most) name##_tile(p, first, at, count, most);         \
         if (at < needed) name##_tile(p, first, at, count, most / 2);                               \
     }                                                                                              \
-    target __attribute__((noinline)) static void name(const struct product *p) {                   \
-        int64_t first = 0, count = p->pixel_count;                                                 \
+    target __attribute__((noinline)) static void name(const struct product *p, int64_t first) {    \
+        int64_t count = p->pixel_count;                                                            \
         struct streams next = p->next;                                                             \
-        int64_t pace = pace_of(&next, MAX(count / PIXELS, 1), 8);                                  \
+        int64_t pace = pace_of(&next, MAX((count - first) / PIXELS, 1), 8);                        \
         for (; count - first >= PIXELS; first += PIXELS)                                           \
             fetch_streams(&next, pace), name##_pixels(p, first, PIXELS);                           \
         if (PIXELS > 4 && count - first >= 4) name##_pixels(p, first, MIN(4, PIXELS)), first += 4; \
@@ -178,15 +186,15 @@ MULTIPLY(pairs_avx512, AVX512, ints16, add_pairs_avx512, 8, 2)
 MULTIPLY(floats_avx512, AVX512, ints16, add_floats_avx512, 8, 2)
 #endif
 
-INLINE void multiply(const struct product *p, enum arithmetic kind, enum set set) {
+INLINE void multiply(const struct product *p, int64_t first, enum arithmetic kind, enum set set) {
 #if defined(__x86_64__)
-    ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2) return quads_avxvnni(p);)
-    if (kind == QUADS) return quads_vnni(p);
-    if (kind == PAIRS && set == SET_VNNI) return pairs_vnni(p);
-    if (kind == ROUNDED_FLOATS && set != SET_PORTABLE) return rounded_avx2(p);
-    if (set >= SET_AVX512) return kind == PAIRS ? pairs_avx512(p) : floats_avx512(p);
-    if (set == SET_AVX2) return kind == PAIRS ? pairs_avx2(p) : floats_avx2(p);
+    ON_AVX_VNNI(if (kind == QUADS && set == SET_AVX2) return quads_avxvnni(p, first);)
+    if (kind == QUADS) return quads_vnni(p, first);
+    if (kind == PAIRS && set == SET_VNNI) return pairs_vnni(p, first);
+    if (kind == ROUNDED_FLOATS && set != SET_PORTABLE) return rounded_avx2(p, first);
+    if (set >= SET_AVX512) return kind == PAIRS ? pairs_avx512(p, first) : floats_avx512(p, first);
+    if (set == SET_AVX2) return kind == PAIRS ? pairs_avx2(p, first) : floats_avx2(p, first);
 #endif
-    if (kind == ROUNDED_FLOATS) return rounded_portable(p);
-    return kind == PAIRS ? pairs_portable(p) : floats_portable(p);
+    if (kind == ROUNDED_FLOATS) return rounded_portable(p, first);
+    return kind == PAIRS ? pairs_portable(p, first) : floats_portable(p, first);
 }

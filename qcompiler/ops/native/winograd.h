@@ -155,7 +155,7 @@ INLINE void winograd_sums(const struct convolution *c, struct winograd *w, struc
             for (int64_t step = 0; step < product.steps; step++)
                 offsets[step] = term * (count | 1) * pitch + 4 * (first + step);
             product.panel = (const uint8_t *)w->panels[term], product.sums = w->sums[term];
-            multiply(&product, kind, set);
+            multiply(&product, 0, kind, set);
             product.next.at += product.next.bytes;
         }
     }
