@@ -128,6 +128,15 @@ def test_other_functions_of_two_operands(name, element):
     assert_equals_twin(f"q::QNN_{name}", result, [*inputs, clamp_for(element)])
 
 
+@pytest.mark.parametrize("depth", [32, 40, 96])
+def test_bytes_less_a_value_for_each_pixel(depth):
+    rng = np.random.default_rng(depth)
+    a, b = (random_values(rng, U8, (1, 3, 11, last)) for last in (depth, 1))
+    inputs = [holding(values, quant=random_quant(rng, U8)) for values in (a, b)]
+    result = blank(U8, a.shape, quant=random_quant(rng, U8))
+    assert_equals_twin("q::QNN_SquaredDifference", result, [*inputs, clamp_for(U8)])
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 @pytest.mark.parametrize("function", functions.COMPARISONS, ids=lambda function: function.name)
 def test_comparisons_of_wide_integers(function, dtype):

@@ -87,6 +87,12 @@ INLINE void estimated_sum(struct step step, struct run run) {
     }
 }
 
+// It is `b` that mostly broadcasts, so a run keeps to a few rows.
+INLINE void look_up_pairs(const uint8_t *table, struct run run) {
+#pragma GCC unroll 8
+    for (int64_t at = 0; at < run.length; at++) run.to[at] = table[run.b[at] << 8 | run.a[at]];
+}
+
 #if defined(__x86_64__)
 #include "elementwise_avx2.h"
 #include "elementwise_avx512.h"
@@ -237,9 +243,9 @@ INLINE void apply(struct step step, const uint8_t *table, struct run run, int fr
     case LOOK_UP:
         ON_X86(if (set != SET_PORTABLE && from == 1 && to == 1) return look_up_avx2(table, run);)
         return from == 1 ? look_up_any(table, run, 1, to) : look_up_any(table, run, 2, to);
-    case LOOK_UP_PAIRS: // It is `b` that mostly broadcasts, so a run keeps to a few rows.
-        for (int64_t at = 0; at < run.length; at++) run.to[at] = table[run.b[at] << 8 | run.a[at]];
-        return;
+    case LOOK_UP_PAIRS:
+        ON_X86(if (set >= SET_AVX512) return look_up_pairs_avx512(table, run);)
+        return look_up_pairs(table, run);
     case TO_HALVES: return recast(run, 4, 2, set);
     case TO_FLOATS: return recast(run, 2, 4, set);
     case QUANTIZE:

@@ -74,6 +74,20 @@ AVX512 static inline void look_up_avx512(const uint8_t *table, struct run run) {
     }
 }
 
+// A group that shares its `b`, as a norm's channels share their mean, keeps to one row of the table.
+AVX512 static inline void look_up_pairs_avx512(const uint8_t *table, struct run run) {
+    EACH_GROUP {
+        __m256i b = LOAD_WHOLE(run.b + at);
+        if (_mm256_cmpneq_epi8_mask(b, _mm256_set1_epi8(run.b[at]))) {
+            look_up_pairs(table, (struct run){run.to + at, run.a + at, run.b + at, LANES});
+            continue;
+        }
+        __m512i rows[4], index = _mm512_cvtepu8_epi16(LOAD_WHOLE(run.a + at));
+        for (int n = 0; n < 4; n++) rows[n] = _mm512_loadu_si512(table + 256 * run.b[at] + 64 * n);
+        STORE(run.to + at, _mm512_cvtepi16_epi8(entries_avx512(rows, index)));
+    }
+}
+
 // Does what it can of a step on bytes, and returns the rest.
 AVX512 static inline struct run begin_avx512(struct step step, const uint8_t *table,
                                              struct run run) {

@@ -83,6 +83,7 @@ INLINE int begins_pair(const struct row *row, int64_t x, int64_t end, int type, 
 INLINE void widen_pair(const uint8_t *pair, float *even, float *odd, int is_deep, enum set set) {
     UNROLLED for (int at = 16; at >= 0; at -= 16) {
         if (at && !is_deep) continue;
+        fetch_below(pair + 4 * at);
         if (set >= SET_AVX512) widen_pair_avx512(pair + 4 * at, even + at, odd + at);
         else widen_pair_avx2(pair + 4 * at, even + at, odd + at);
     }

@@ -163,25 +163,28 @@ INLINE void fill(char *to, const char *from, int64_t count, int size) {
     for (int64_t i = 0; i < count; i++) memcpy(to + i * size, value, size);
 }
 
-// Interleaves three lines, as a picture's planes become its pixels. Compilers vectorize it.
-#define ZIP_THREE(type)                                                                     \
+// Interleaves lines: a picture's three planes into its pixels, or four rows of bytes into the words
+// of weights. Compilers vectorize it.
+#define ZIP_LINES(type)                                                                     \
     {                                                                                       \
         typedef type __attribute__((may_alias, aligned(1))) any;                            \
         _Pragma("GCC ivdep") for (int64_t i = 0; i < count; i++)                            \
-            UNROLLED for (int k = 0; k < 3; k++)                                            \
-                ((any *)to)[3 * i + k] = ((const any *)(from + k * apart))[i];              \
+            UNROLLED for (int k = 0; k < lines; k++)                                        \
+                ((any *)to)[lines * i + k] = ((const any *)(from + k * apart))[i];          \
     }
 
-INLINE void zip_three(char *to, const char *from, int64_t apart, int64_t count, int size) {
-    if (size == 1) ZIP_THREE(uint8_t)
-    if (size == 2) ZIP_THREE(uint16_t)
-    if (size == 4) ZIP_THREE(uint32_t)
+INLINE void zip_lines(char *to, const char *from, int64_t apart, int64_t count, int size,
+                      int lines) {
+    if (size == 1) ZIP_LINES(uint8_t)
+    if (size == 2) ZIP_LINES(uint16_t)
+    if (size == 4) ZIP_LINES(uint32_t)
 }
 
 INLINE int copy_small(char *to, const char *from, int size, const struct span *s) {
     struct span a = s[0], b = s[1], c = s[2];
-    if (a.count == 3 && b.from == size && b.to == 3 * size)
-        NESTED(c, zip_three(to, from, a.from, b.count, size))
+    int64_t lines = b.from == size && b.to == a.count * size ? a.count : 0;
+    if (lines == 3) NESTED(c, zip_lines(to, from, a.from, b.count, size, 3))
+    else if (lines == 4 && size == 1) NESTED(c, zip_lines(to, from, a.from, b.count, 1, 4))
     else if (a.from || a.count < 8) return shuffle_elements(to, from, size, a, b, c);
     else NESTED(c, NESTED(b, fill(to, from, a.count, size)))
     return 1;

@@ -95,6 +95,11 @@ INLINE int64_t run_end(const struct row *row, int64_t x, int64_t end) {
     return MIN(x + columns - low_bits(x + row->left, row->column_bits), end);
 }
 
+// Fetches what lies a row of a block below `pixel`. The host itself foresees only longer runs.
+INLINE void fetch_below(const uint8_t *pixel) {
+    __builtin_prefetch((const void *)((uintptr_t)pixel + 256));
+}
+
 #if defined(__x86_64__)
 // Adds to each 32-bit sum the products of two pairs of 16-bit integers. It is a macro, as GCC
 // copies a sum at every step if it passes through another vector type.
@@ -112,6 +117,11 @@ AVX2 static inline void bytes_to_shorts_avx2(int16_t *to, const uint8_t *from, i
     }
 }
 
+AVX512 static inline void bytes_to_shorts_avx512(int16_t *to, const uint8_t *from, int16_t zero) {
+    __m512i shorts = _mm512_cvtepu8_epi16(_mm256_loadu_si256((const void *)from));
+    _mm512_storeu_si512(to, _mm512_sub_epi16(shorts, _mm512_set1_epi16(zero)));
+}
+
 AVX2 static inline void bytes_to_ints_avx2(int32_t *to, const uint8_t *from) {
     for (int at = 0; at < LANES; at += 8)
         _mm256_storeu_si256((void *)(to + at),
@@ -122,6 +132,12 @@ AVX512 static inline void bytes_to_ints_avx512(int32_t *to, const uint8_t *from)
     for (int at = 0; at < LANES; at += 16)
         _mm512_storeu_si512(to + at,
                             _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(from + at))));
+}
+
+AVX512 static inline void ints_to_bytes_avx512(uint8_t *to, const int32_t *from, int lanes) {
+    __m128i low = _mm512_cvtepi32_epi8(_mm512_loadu_si512(from));
+    __m128i high = _mm512_cvtepi32_epi8(_mm512_loadu_si512(from + 16));
+    _mm256_mask_storeu_epi8(to, _bzhi_u32(~0u, lanes), _mm256_set_m128i(high, low));
 }
 
 AVX512 static inline void copy_bytes_avx512(void *to, const void *from, int lanes) {
@@ -222,6 +238,7 @@ INLINE void widen_bytes(const struct row *row, const uint8_t *pixel, int16_t *re
                         int16_t zero, enum set set) {
     uint8_t spare[LANES];
     const uint8_t *bytes = loadable(row, pixel, spare, 1);
+    ON_X86(if (set >= SET_AVX512) return bytes_to_shorts_avx512(to, bytes, zero);)
     ON_X86(if (set == SET_AVX2) return bytes_to_shorts_avx2(to, bytes, zero);)
     EACH_LANE to[lane] = bytes[lane] - zero;
 }
@@ -333,6 +350,8 @@ INLINE void load_ints(const struct row *row, int64_t x, int32_t *restrict to, in
 INLINE void store_ints(const struct row *row, int64_t x, const int32_t *from, int type,
                        enum set set) {
     if (type == INT32) return store_some(pixel_at(row, x), from, row->lanes, 4, set);
+    ON_X86(if (type == UINT8 && set >= SET_AVX512)
+               return ints_to_bytes_avx512(pixel_at(row, x), from, row->lanes);)
     int16_t shorts[LANES];
     EACH_LANE shorts[lane] = from[lane];
     store_shorts(row, x, shorts, type, set);

@@ -38,6 +38,19 @@ INLINE void take_in(union lanes *total, const struct row *row, int64_t x, int ho
     }
 }
 
+#if defined(__x86_64__)
+// Adds up a pixel's groups of bytes, in the first lanes.
+AVX2 static inline void add_bytes_avx2(union lanes *total, const struct row *row, int64_t x,
+                                       int64_t groups) {
+    __m256i sums = _mm256_loadu_si256((const __m256i *)total), none = {0};
+    for (struct row group = *row; groups > 0; groups--, group.blocks++) {
+        __m256i bytes = _mm256_loadu_si256((const __m256i *)pixel_at(&group, x));
+        sums = _mm256_add_epi32(sums, _mm256_sad_epu8(bytes, none));
+    }
+    _mm256_storeu_si256((__m256i *)total, sums);
+}
+#endif
+
 // The input's pixels that one result reads.
 struct box {
     int64_t batch, y, x, batches, rows, columns;
@@ -52,6 +65,13 @@ INLINE union lanes combine_box(const struct image *input, struct box box, int64_
         for (int64_t y = box.y; y < box.y + box.rows; y++) {
             struct row row = row_of(input, batch, y, first_group);
             for (int64_t x = box.x; x < box.x + box.columns; x++) {
+#if defined(__x86_64__)
+                // Several groups are taken only where all lanes will be combined.
+                if (groups > 1 && how == SUM && type == UINT8 && set != SET_PORTABLE) {
+                    add_bytes_avx2(&total, &row, x, groups);
+                    continue;
+                }
+#endif
                 struct row group = row;
                 for (int64_t left = groups; left > 0; left--, group.blocks++)
                     take_in(&total, &group, x, how, type, set);

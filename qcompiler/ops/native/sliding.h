@@ -105,6 +105,7 @@ INLINE void stage_line(const struct sliding *a, int64_t batch, int64_t y, int64_
         }
         const uint8_t *pixel = pixel_at(&row, x);
         for (int64_t stop = run_end(&row, x, first + end); x < stop; x++) {
+            fetch_below(pixel);
             if (type == BYTES)
                 load_lanes(&row, pixel, line, 1, set);
             else

@@ -48,13 +48,34 @@ INLINE uint32_t reciprocal(int64_t value) {
 
 SOFTMAX_STEPS(avx2, AVX2, __m256i, _mm256, _mm256_i32gather_epi32(table, places, 4))
 SOFTMAX_STEPS(avx512, AVX512, __m512i, _mm512, _mm512_i32gather_epi32(places, table, 4))
+
+// In a table of 256, permutations find entries sooner than a gather does.
+AVX512 static inline void look_up_bytes_avx512(int32_t *values, const int32_t *table) {
+    UNROLLED for (int v = 0; v < 2; v++) {
+        __m512i places = ((__m512i *)values)[v], found[8];
+        UNROLLED for (int n = 0; n < 8; n++)
+            found[n] = _mm512_permutex2var_epi32(_mm512_loadu_si512(table + 32 * n), places,
+                                                 _mm512_loadu_si512(table + 32 * n + 16));
+        UNROLLED for (int bit = 0; bit < 3; bit++) {
+            __mmask16 is_set = _mm512_test_epi32_mask(places, _mm512_set1_epi32(32 << bit));
+            UNROLLED for (int n = 0; n < 4 >> bit; n++)
+                found[n] = _mm512_mask_blend_epi32(is_set, found[2 * n], found[2 * n + 1]);
+        }
+        ((__m512i *)values)[v] = found[0];
+    }
+}
 #endif
 
-// Both take one group of lanes.
+// These take one group of lanes.
 INLINE void look_up(int32_t *to, const int32_t *table, const int32_t *at, enum set set) {
     ON_X86(if (set >= SET_AVX512) return look_up_avx512(to, table, at);)
     ON_X86(if (set == SET_AVX2) return look_up_avx2(to, table, at);)
     EACH_LANE to[lane] = table[at[lane]];
+}
+
+INLINE void look_up_bytes(int32_t *values, const int32_t *table, enum set set) {
+    ON_X86(if (set >= SET_AVX512) return look_up_bytes_avx512(values, table);)
+    look_up(values, table, values, set);
 }
 
 INLINE void high_products(int32_t *values, uint32_t by, uint64_t nudge, enum set set) {
@@ -65,7 +86,8 @@ INLINE void high_products(int32_t *values, uint32_t by, uint64_t nudge, enum set
 
 INLINE void byte_softmax(const struct softmax *a, const struct rows *rows, enum set set) {
     int32_t peaks[PIECE], bits = a->output.type == UINT8 ? 8 : 16, shifts[PIECE];
-    int32_t lowest = bits == 8 ? 0 : INT16_MIN;
+    int32_t lowest = bits == 8 ? 0 : INT16_MIN, table[256] ALIGNED;
+    memcpy(table, a->table, sizeof table); // A copy, which no store can alias.
     uint32_t inverses[PIECE], most = (1 << bits) - 1;
     int64_t totals[PIECE] = {0};
     EACH_ROW peaks[n] = highest(INTS, fill_lanes(INTS, rows->depth, 0));
@@ -74,7 +96,7 @@ INLINE void byte_softmax(const struct softmax *a, const struct rows *rows, enum 
         EACH_GROUP {
             int32_t *values = INTS + c, used = rows->depth - c, peak = peaks[n];
             EACH_LANE values[lane] = peak - values[lane];
-            look_up(values, a->table, values, set);
+            look_up_bytes(values, table, set);
             EACH_LANE sums[lane] += ((uint32_t)values[lane] + (1 << 11)) >> 12 & -(lane < used);
         }
         EACH_LANE totals[n] += sums[lane];
