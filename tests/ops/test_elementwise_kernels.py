@@ -168,6 +168,13 @@ def test_casts_of_wide_integers(source, target):
     assert_equals_twin("q::StaticCast", blank(target, x.shape), [x, holding(np.int32(0))])
 
 
+@pytest.mark.parametrize("depth", [3, 16, 17, 48])
+def test_tables_of_halves_in_blocks(depth):
+    values = random_values(np.random.default_rng(depth), F16, (2, 11, 7, depth))
+    result = blank(F16, values.shape, Layout.CROUTON_16)
+    assert_equals_twin("q::QNN_Tanh", result, [holding(values, Layout.CROUTON_16)])
+
+
 @pytest.mark.parametrize("element", [U8, F16, F32, ElementType.INT64])
 def test_tables_of_bytes(element):
     rng = np.random.default_rng(3)

@@ -32,6 +32,8 @@ struct walk {
 // One run. A gathered operand is kept for as long as the runs ask for the same values.
 struct cursor {
     int64_t length;
+    int64_t next_run, index[4]; // Of the block after the last one sought.
+    int is_shallow;             // Whether every other group is padding.
     uint8_t *data[1 + MOST_OPERANDS];
     struct held {
         const uint8_t *source;
@@ -41,7 +43,7 @@ struct cursor {
 };
 
 INLINE void begin_walk(const struct walk *walk, struct cursor *cursor) {
-    memset(cursor->held, 0, sizeof cursor->held);
+    memset(cursor, 0, offsetof(struct cursor, gathered));
     for (int at = 1; at <= walk->plan->operands; at++)
         if (walk->plan->rows && walk->plan->routes[at].is_gathered)
             memset(cursor->gathered[at - 1], 0, LONGEST_RUN);
@@ -138,12 +140,19 @@ INLINE void seek_block(const struct walk *walk, struct cursor *cursor, uint32_t 
     const struct plan *plan = walk->plan;
     const int64_t *shape = plan->shape + RANK - 4;
     int64_t chunk[4] = {1, plan->rows, plan->columns, BLOCK_CHANNELS}, index[4], extent[4];
-    for (int digit = 3; digit >= 0; digit--) {
+    int carry = 1, has_jumped = run != cursor->next_run;
+    cursor->next_run = run + 1;
+    UNROLLED for (int digit = 3; digit >= 0; digit--) {
         int dim = plan->channels_outermost ? (digit + 3) % 4 : digit;
         uint32_t blocks = (shape[dim] + chunk[dim] - 1) >> __builtin_ctzll(chunk[dim]);
-        index[dim] = run % blocks, run /= blocks;
+        index[dim] = cursor->index[digit];
+        if (has_jumped) index[dim] = run % blocks, run /= blocks;
         extent[dim] = MIN(chunk[dim], shape[dim] - index[dim] * chunk[dim]);
+        int64_t next = index[dim] + carry;
+        carry = next == blocks;
+        cursor->index[digit] = carry ? 0 : next;
     }
+    cursor->is_shallow = plan->routes[0].size == 2 && extent[3] <= BLOCK_CHANNELS / 2;
     // Padding at the end of a block is left out.
     cursor->length = (plan->rows > 1 ? extent[1] * plan->columns : extent[2]) * BLOCK_CHANNELS;
     for (int at = 0; at <= plan->operands; at++) {

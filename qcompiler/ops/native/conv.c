@@ -27,7 +27,7 @@ AVX2 static inline void find_pixel_excess(const struct convolution *c, struct pl
 }
 #endif
 
-// Gives a product its panel, of the weights `from`. Returns the pixels that were multiplied meanwhile.
+// Gives a product its panel, of the weights `from`. Returns the pixels multiplied meanwhile.
 INLINE int make_panel(const struct convolution *c, const struct plan *p, struct product *product,
                       const uint8_t *from, int byte, enum arithmetic kind, enum set set) {
     int64_t steps = product->steps, count = product->pixel_count;

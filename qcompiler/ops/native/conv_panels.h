@@ -119,7 +119,7 @@ AVX512 INLINE int are_finite_avx512(ints16 a, ints16 b) {
 }
 
 // Defines `widening_tile_SET`, which makes the panel behind the products of the first pixels, and
-// returns how many those are. The host takes the top exponent for infinity, which shows in the sums.
+// returns how many those are. The host takes the top exponent for infinity, and the sums show it.
 #define WIDENING_TILE(set, target, vector, which, PIXELS)                                          \
     target __attribute__((noinline)) static int widening_tile_##set(const struct product *p,       \
                                                                     const uint8_t *halves) {       \

@@ -76,11 +76,12 @@ INLINE int suits_in_place(const struct convolution *c) {
     if (in->is_flat || c->form == GROUPED || !is_pointwise(c->rows, c->output.height, in->height) ||
         !is_pointwise(c->columns, c->output.width, in->width))
         return 0;
-    int64_t groups = groups_of(in), count = in->batches * in->block_rows * in->block_columns * groups;
-    uint64_t uneven = 0;
-    for (int64_t at = groups; groups > 1 && at < count; at += groups)
+    int64_t groups = groups_of(in), uneven = 0;
+    uint8_t *const *first = in->blocks;
+    uint8_t *const *end = first + in->batches * in->block_rows * in->block_columns * groups;
+    for (uint8_t *const *own = first + groups; groups > 1 && own < end; own += groups)
         for (int64_t group = 1; group < groups; group++)
-            uneven |= (in->blocks[at + group] - in->blocks[at]) ^ (in->blocks[group] - in->blocks[0]);
+            uneven |= (own[group] - own[0]) ^ (first[group] - first[0]);
     return !uneven;
 }
 

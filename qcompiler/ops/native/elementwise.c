@@ -23,6 +23,7 @@ struct run {
     uint8_t *to;
     const uint8_t *a, *b;
     int64_t length;
+    int is_shallow; // If so, every other group is padding.
 };
 
 #define ESTIMATE_BITS 20
@@ -212,8 +213,28 @@ INLINE void look_up(const uint8_t *table, struct run run, int from, int to) {
     }
 }
 
+// No vector instruction helps here, so it pays to pass over padding, and to store four at once.
+INLINE void look_up_words(const uint8_t *table, struct run run) {
+    EACH_GROUP {
+        if (run.is_shallow && at & LANES) {
+            memset(run.to + 2 * at, 0, 2 * LANES);
+            continue;
+        }
+        UNROLLED for (int64_t first = at; first < at + LANES; first += 4) {
+            uint64_t four = 0;
+            UNROLLED for (int n = 0; n < 4; n++) {
+                size_t index = (uint16_t)centred(run.a, first + n, 0, 2);
+                four |= (uint64_t)(uint16_t)centred(table, index, 0, 2) << 16 * n;
+            }
+            __asm__("" : "+r"(four)); // Or GCC vectorizes it, badly.
+            memcpy(run.to + 2 * first, &four, sizeof four);
+        }
+    }
+}
+
 INLINE void look_up_any(const uint8_t *table, struct run run, int from, int to) {
     if (to == 1) look_up(table, run, from, 1);
+    else if (to == 2 && from == 2) look_up_words(table, run);
     else if (to == 2) look_up(table, run, from, 2);
     else if (to == 4) look_up(table, run, from, 4);
     else look_up(table, run, from, 8);
@@ -235,7 +256,7 @@ INLINE void apply(struct step step, const uint8_t *table, struct run run, int fr
     case HARD_SWISH: // It has its table too.
         ON_X86(if (set >= SET_AVX512) return halves_avx512(step, run, HARD_SWISH);)
         ON_X86(if (set != SET_PORTABLE) return hard_swish_avx2(step, run);)
-        return look_up(table, run, 2, 2);
+        return look_up_words(table, run);
     case INTEGERS:
         return to == 8 ? convert_integers(run, 4, 8, 0) : convert_integers(run, 8, 4, 0);
     case INTEGERS_TO_FLOATS: return convert_integers(run, 4, 4, 1);
@@ -286,7 +307,8 @@ INLINE void elementwise(const struct arguments *job, uint32_t part, uint32_t par
         // A second pass takes what is left after the whole groups, through spare memory.
         for (int64_t length = whole;; length = LANES) {
             for (int at = 0; at < job->count; at++) {
-                struct run run = {data[0], data[!at], data[MIN(at + 2, plan->operands)], length};
+                struct run run = {data[0], data[!at], data[MIN(at + 2, plan->operands)], length,
+                                  cursor.is_shallow};
                 apply(job->steps[at], job->table, run, routes[1].size, routes[0].size, set);
             }
             if (!rest || data[0] == spare[0]) break;

@@ -74,7 +74,7 @@ AVX512 static inline void look_up_avx512(const uint8_t *table, struct run run) {
     }
 }
 
-// A group that shares its `b`, as a norm's channels share their mean, keeps to one row of the table.
+// A group that shares its `b`, as a norm's channels do their mean, keeps to one row of the table.
 AVX512 static inline void look_up_pairs_avx512(const uint8_t *table, struct run run) {
     EACH_GROUP {
         __m256i b = LOAD_WHOLE(run.b + at);
@@ -110,21 +110,22 @@ AVX512 INLINE __m512 result_avx512(struct step step, __m512 a, __m512 b, int kin
     return _mm512_min_ps(_mm512_set1_ps(step.high), _mm512_max_ps(_mm512_set1_ps(step.low), value));
 }
 
-// As `halves_loop_avx2`. Attention masks are full of the top exponent, so each 16 decide alone.
+// As `halves_loop_avx2`.
 AVX512 INLINE void halves_loop_avx512(struct step step, struct run run, int kind, int is_open) {
-    __m256i top = _mm256_set1_epi16(TOP_EXPONENT);
-#pragma GCC unroll 2
-    for (int64_t at = 0; at < 2 * run.length; at += 32) {
-        __m256i a = LOAD_WHOLE(run.a + at), b = LOAD_WHOLE(run.b + at);
-        __m512 reals = result_avx512(step, _mm512_cvtph_ps(a), _mm512_cvtph_ps(b), kind, is_open);
-        __m256i results = _mm512_cvtps_ph(reals, 0);
-        __m256i seen = is_open ? results : _mm256_max_epu16(a & top, b & top);
-        if (!is_open) seen = _mm256_max_epu16(seen, results & top);
-        if (UNLIKELY(_mm256_testn_epi16_mask(~seen, top)))
-            results = round_top_avx512(
-                result_avx512(step, widen_top_avx512(a), widen_top_avx512(b), kind, is_open));
-        STORE(run.to + at, results);
+#define RESULTS(widen, at) \
+    result_avx512(step, widen(LOAD_WHOLE(run.a + at)), widen(LOAD_WHOLE(run.b + at)), kind, is_open)
+    for (int64_t at = 0; at < 2 * run.length; at += 2 * LANES) {
+        __m512i results = joined_avx512(_mm512_cvtps_ph(RESULTS(_mm512_cvtph_ps, at), 0),
+                                        _mm512_cvtps_ph(RESULTS(_mm512_cvtph_ps, at + 32), 0));
+        __m512i top = _mm512_set1_epi16(TOP_EXPONENT), seen = results;
+        __m512i a = _mm512_loadu_si512(run.a + at), b = _mm512_loadu_si512(run.b + at);
+        if (!is_open) seen = _mm512_max_epu16(seen & top, _mm512_max_epu16(a & top, b & top));
+        if (UNLIKELY(has_top_avx512(seen)))
+            results = joined_avx512(round_top_avx512(RESULTS(widen_top_avx512, at)),
+                                    round_top_avx512(RESULTS(widen_top_avx512, at + 32)));
+        _mm512_storeu_si512(run.to + at, results);
     }
+#undef RESULTS
 }
 
 AVX512 static inline void halves_avx512(struct step step, struct run run, int kind) {

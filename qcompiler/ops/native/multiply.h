@@ -39,7 +39,7 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
     }                                                                                              \
     row++;
 
-// Makes the sums of `count` pixels from `first` on, by `vectors` vectors from `at` on, in registers.
+// Sums `count` pixels from `first` on, by `vectors` vectors from `at` on, in registers.
 // `load` gives a vector of weights from `row` of the panel. The sums are stored if `are_right`.
 #define MULTIPLY_TILE(vector, step, load, are_right, PIXELS, VECTORS)                              \
     typedef vector __attribute__((may_alias, aligned(1))) stored;                                  \
