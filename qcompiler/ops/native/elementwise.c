@@ -300,6 +300,10 @@ INLINE void elementwise(const struct arguments *job, uint32_t part, uint32_t par
     struct cursor cursor;
     uint8_t spare[1 + MOST_OPERANDS][LANES * sizeof(int64_t)] ALIGNED = {0};
     begin_walk(&job->walk, &cursor);
+    // Other layers will have evicted a table of words, which look-ups fetch a miss at a time.
+    int are_words = routes[0].size == 2 && routes[1].size == 2;
+    if (job->steps->kind == LOOK_UP && are_words && plan->runs > 16)
+        for (int64_t at = 0; at < 2 << 16; at += 64) __builtin_prefetch(job->table + at, 0, 2);
     EACH_OF_SHARE(number, plan->runs) {
         seek(&job->walk, &cursor, number);
         int64_t rest = cursor.length % LANES, whole = cursor.length - rest;
