@@ -321,9 +321,10 @@ INLINE void convolve(const struct sliding *sliding, const struct strip *strip, v
 }
 
 #define DEPTHWISE(name, type)                                                              \
-    INLINE void name(const struct sliding *a, uint32_t part, uint32_t parts, enum set set) { \
+    INLINE void name(const struct depthwise *a, uint32_t part, uint32_t parts, enum set set) { \
         struct weights weights;                                                            \
-        slide(a, part, parts, load_weights, convolve, &weights, type, set);                \
+        const struct depthwise own = *a; /* A copy, which no store can alias. */           \
+        slide(&own.sliding, part, parts, load_weights, convolve, &weights, type, set);                \
     }                                                                                      \
     PIXEL_KERNEL(name)
 

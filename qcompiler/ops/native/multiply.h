@@ -84,7 +84,8 @@ typedef int32_t __attribute__((may_alias, aligned(1))) any_word;
         for (; needed - at > most / 2; at += most) name##_tile(p, first, at, count, most);         \
         if (at < needed) name##_tile(p, first, at, count, most / 2);                               \
     }                                                                                              \
-    target __attribute__((noinline)) static void name(const struct product *p, int64_t first) {    \
+    target __attribute__((noinline)) static void name(const struct product *all, int64_t first) {  \
+        const struct product own = *all, *p = &own; /* A copy, which no store can alias. */        \
         int64_t count = p->pixel_count;                                                            \
         struct streams next = p->next;                                                             \
         int64_t pace = pace_of(&next, MAX((count - first) / PIXELS, 1), 8);                        \
