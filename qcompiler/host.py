@@ -8,6 +8,8 @@ from importlib.util import find_spec
 
 from qcompiler.limits import MAX_COPIED_BYTES
 
+NATIVE_SETS = ("amx", "avx512vnni", "avx512", "avxvnni", "avx2", "portable")
+"""The instruction sets that C kernels are built for, the best first."""
 IS_WINDOWS = sys.platform == "win32"
 
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qcompiler.host import built_library
+from qcompiler.host import NATIVE_SETS, built_library
 from qcompiler.qhpi import Array, NativeCall
 
-_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avxvnni", "avx2", "portable", "numpy")
 _NO_CALL = NativeCall(0, b"")
 
 
@@ -29,7 +28,8 @@ def instruction_sets() -> list[str]:
     """List what kernels can use on this host, best first. The last is "numpy": no native code."""
     library = _library()
     usable = library.qc_instruction_sets() if library else 1
-    return [name for bit, name in enumerate(_BEST_FIRST[::-1]) if usable >> bit & 1][::-1]
+    worst_first = ("numpy", *reversed(NATIVE_SETS))  # As the bits are numbered.
+    return [name for bit, name in enumerate(worst_first) if usable >> bit & 1][::-1]
 
 
 @cache

@@ -6,10 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from qcompiler.host import built_library
+from qcompiler.host import NATIVE_SETS, built_library
 from qcompiler.qhpi import Array, NativeCall, RuntimeHandle
-
-_BEST_FIRST = ("amx", "avx512vnni", "avx512", "avxvnni", "avx2", "portable")
 
 
 def native_call(
@@ -41,9 +39,9 @@ def _layout(kinds: tuple[type, ...]) -> tuple[struct.Struct, list[int]]:
 def _address(library: str, function: str, instruction_set: str) -> int | None:
     """Find the best of `function_avx512`, `function_avx2` and so on that the host may run."""
     loaded = built_library(f"{__name__}._{library}")
-    if instruction_set not in _BEST_FIRST or not loaded:
+    if instruction_set not in NATIVE_SETS or not loaded:
         return None
     # An AVX-512 host may lack AVX-VNNI, so a kernel that has the one has the other too.
-    names = (f"{function}_{name}" for name in _BEST_FIRST[_BEST_FIRST.index(instruction_set) :])
+    names = (f"{function}_{name}" for name in NATIVE_SETS[NATIVE_SETS.index(instruction_set) :])
     found = next(getattr(loaded, name) for name in names if hasattr(loaded, name))
     return ctypes.cast(found, ctypes.c_void_p).value
